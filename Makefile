@@ -1,0 +1,42 @@
+PYTHON ?= python3
+# Another CUDA build of the pinned torch: make install TORCH_INDEX=https://download.pytorch.org/whl/cu126
+TORCH_INDEX ?=
+FLOOR := transformers==5.17.0
+BIN := .venv/bin
+INSTALLED := .venv/installed-$(firstword $(shell echo '$(TORCH_INDEX)' | cksum))
+
+.PHONY: run install test test-floor lint gpu-check
+
+run: install
+	$(BIN)/python -m harness +sweep=smoke $(ARGS)
+
+install: $(if $(TORCH_INDEX),$(INSTALLED),.venv/installed)
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip uninstall --quiet --yes torch
+	$(BIN)/pip install --quiet --index-url '$(TORCH_INDEX)' "$$(grep '^torch==' constraints.txt)"
+	rm -f .venv/installed*
+	$(MAKE) .venv/installed
+	touch $@
+
+test: install
+	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+
+# The oldest transformers that the package accepts, laid over the pinned one.
+test-floor: install
+	test -d .venv/$(FLOOR) || $(BIN)/pip install --quiet --no-warn-conflicts --target .venv/$(FLOOR) $(FLOOR)
+	PYTHONPATH='$(CURDIR)/.venv/$(FLOOR)' $(BIN)/python -m pytest --numprocesses 2 -m 'not system' $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+gpu-check: install
+	$(BIN)/python -m harness gpu-check $(ARGS)

@@ -1,0 +1,2 @@
+# Settings for every sweep, such as `results_dir: /scratch/rows`. A sweep file and the command line overrule them.
+# `python -m harness --help` lists each setting with its default.

@@ -1,0 +1,1 @@
+# What the transformers and PEFT docs give: every setting at its default.

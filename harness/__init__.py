@@ -1,0 +1,1 @@
+"""Measure and estimate the speed and peak VRAM of LLM fine-tuning jobs."""

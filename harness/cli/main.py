@@ -1,0 +1,76 @@
+"""The command line. Each command imports what it needs when it runs, so that the others start quickly."""
+
+import argparse
+import logging
+import os
+import pkgutil
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from harness.errors import BadInput, suggest
+from harness.files import LOCAL_RESULTS
+from harness.secrets import redact
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"{message}. See `{self.prog} --help`.")
+
+
+def _commands() -> dict[str, _Parser]:
+    commands: dict[str, _Parser] = {}
+
+    def command(name: str, module: str, summary: str, *takes: str) -> _Parser:
+        parser = commands[name] = _Parser(f"python -m harness {name}", description=summary, allow_abbrev=False)
+        parser.set_defaults(handler=f"harness.cli.{module}:{name.replace('-', '_')}")
+        if "settings" in takes:
+            parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings, or +sweep=NAME")
+            parser.add_argument("-m", "--multirun", action="store_true", help=argparse.SUPPRESS)
+        if "presets" in takes:
+            parser.add_argument("--config-dir", "-cd", type=Path, help="a folder of your own sweeps and presets")
+        if "folder" in takes:
+            parser.add_argument("folder", nargs="?", type=Path, default=LOCAL_RESULTS, metavar="DIR")
+        if "json" in takes:
+            parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+        return parser
+
+    command("run", "measuring", "measure a trial or a sweep (the default)", "settings", "presets", "json")
+    command("show", "rows", "print the rows in a folder", "folder", "json")
+    command("doctor", "machine", "say what this machine can measure", "presets")
+    check = command("gpu-check", "machine", "run the GPU tests and a spread of trials in 8 minutes", "settings")
+    check.add_argument("--out", type=Path, default=Path("gpu-check.tar.gz"), help="the archive of rows and log")
+    return commands
+
+
+def main(arguments: list[str]) -> int:
+    logger = logging.getLogger("harness")
+    logger.handlers, logger.propagate = [logging.StreamHandler()], False
+    logger.setLevel(logging.INFO)
+    try:
+        return _dispatch(arguments)
+    except BadInput as error:
+        print(f"error: {redact(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("\nInterrupted. Finished rows are kept, and the same command goes on from them.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+
+
+def _dispatch(arguments: list[str]) -> int:
+    commands, name = _commands(), "run"
+    if arguments and arguments[0] in commands:
+        name, *arguments = arguments
+    elif arguments and arguments[0].replace("-", "").isalpha() and arguments[0][0] != "-":
+        raise BadInput(f"There is no command {arguments[0]}. {suggest(arguments[0], commands)}")
+    if name == "run" and {"-h", "--help"} & set(arguments):
+        from harness.cli.usage import usage
+
+        print(usage({name: parser.description or "" for name, parser in commands.items()}))
+        return 0
+    parsed = commands[name].parse_intermixed_args(arguments)
+    status: int = pkgutil.resolve_name(parsed.handler)(parsed)
+    return status

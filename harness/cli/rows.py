@@ -1,0 +1,33 @@
+"""Commands that read rows."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from pydantic_core import to_json
+
+from harness.errors import BadInput
+from harness.publish.table import rows_table
+from harness.store.folder import read_rows
+from harness.store.row import Row
+
+
+def show(arguments: Namespace) -> int:
+    print_rows(rows_in(arguments.folder), arguments.folder, as_json=arguments.json)
+    return 0
+
+
+def rows_in(folder: Path) -> list[Row]:
+    if not folder.is_dir():
+        raise BadInput(f"{folder} is not a folder. Name the results_dir of a sweep.")
+    return read_rows(folder)
+
+
+def print_rows(rows: list[Row], folder: Path, *, as_json: bool) -> None:
+    if as_json:
+        print_json(rows)
+    else:
+        print(rows_table(rows, folder) if rows else f"No rows in {folder}.")
+
+
+def print_json(value: object) -> None:
+    print(to_json(value, inf_nan_mode="null").decode())

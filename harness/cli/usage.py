@@ -1,0 +1,22 @@
+"""The text of --help, made from the settings themselves."""
+
+from harness.plan.options import Options
+from harness.trial.parse import choices_of, fields_of
+from harness.trial.presets import Presets
+from harness.trial.settings import Trial, spell
+
+
+def usage(commands: dict[str, str]) -> str:
+    presets = Presets()
+    lines = [
+        "usage: python -m harness [COMMAND] [+sweep=NAME] [key=value[,value] ...] [--config-dir DIR] [--json]",
+        "\nCommands:",
+        *(f"  {name:<11}{summary}" for name, summary in commands.items()),
+    ]
+    for title, kind in (("Settings of a trial; a comma list sweeps", Trial), ("Settings of a whole sweep", Options)):
+        lines.append(f"\n{title}:")
+        for name, field in fields_of(kind).items():
+            setting = f"{name}={spell(field.default)}"
+            lines.append(f"  {setting:<32}{field.description or ', '.join(choices_of(field))}")
+    lines.append(f"\nSweeps: {', '.join(presets.group('sweep'))}\nModels: {', '.join(presets.models)}")
+    return "\n".join(lines)

@@ -1,0 +1,20 @@
+"""The error that users can mend themselves."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class BadInput(Exception):
+    """Ends a command with exit status 2 and this message, without a traceback."""
+
+
+def suggest(word: object, valid: Iterable[str]) -> str:
+    """A sentence that names the valid value nearest to `word`, or lists them when none is near."""
+    by_lower = {name.lower(): name for name in valid}
+    if near := difflib.get_close_matches(str(word).lower(), by_lower, n=1, cutoff=0.5):
+        return f"Did you mean {by_lower[near[0]]}?"
+    return f"Choose from: {', '.join(by_lower.values())}."
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,58 @@
+"""Everything that needs a real card, in one command that needs no network and keeps to its time."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from pathlib import Path
+
+from harness.files import SHIPPED
+from harness.secrets import redact
+
+LIMIT_S = 460  # With the archive, under eight minutes.
+TESTS_S = 150
+CLOSING_S = 20
+
+
+def gpu_check(archive: Path, overrides: list[str], limit_s: float = LIMIT_S) -> bool:
+    """Leave the rows and a log in `archive`, whatever happens, and say whether every part passed."""
+    deadline = time.monotonic() + limit_s
+    with tempfile.TemporaryDirectory() as scratch, tarfile.open(archive, "w:gz") as tar:
+        rows, log = Path(scratch, "rows"), Path(scratch, "gpu-check.log")
+        rows.mkdir()
+
+        def part(*arguments: object, most_s: float = limit_s) -> bool:
+            return _run([str(argument) for argument in arguments], log, min(most_s, deadline - time.monotonic()))
+
+        try:
+            passed = [part("harness", "doctor")]
+            if (SHIPPED / "tests").is_dir():
+                passed += [part("pytest", "-m", "gpu", "-p", "no:cacheprovider", SHIPPED / "tests", most_s=TESTS_S)]
+            budget_s = max(deadline - time.monotonic() - CLOSING_S, 1)
+            passed += [part("harness", "+sweep=gpu_check", f"results_dir={rows}", f"budget_s={budget_s}", *overrides)]
+        finally:
+            tar.add(scratch, arcname="gpu-check")
+    return all(passed)
+
+
+def _run(arguments: list[str], log: Path, timeout_s: float) -> bool:
+    heading = redact(f"$ python -m {' '.join(arguments)}")
+    print(heading, flush=True)
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        process = subprocess.Popen([sys.executable, "-m", *arguments], stdout=output, stderr=subprocess.STDOUT)
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(timeout_s, 0))
+        finally:
+            process.kill()  # Its workers end with it.
+            status = process.wait()
+            output.seek(0)
+            text = redact(f"{output.read()}[{'out of time' if status == -signal.SIGKILL else f'exit {status}'}]\n")
+            print(text, flush=True)
+            with log.open("a") as file:
+                file.write(f"{heading}\n{text}\n")
+    return status == os.EX_OK

@@ -1,0 +1,1 @@
+"""The meters, and the loop that runs a workload under them."""

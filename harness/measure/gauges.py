@@ -1,0 +1,136 @@
+"""Memory, and all else that is read from a device: one gauge for a card, one for the CPU."""
+
+import itertools
+import math
+import re
+import time
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+
+from harness.measure import flags
+from harness.measure.nvml import Card, Monitor
+from harness.process import SpoiledFork
+from harness.store.row import Flag
+
+Window = tuple[float, float]  # The measured steps, on time.monotonic().
+_OUT_OF_MEMORY = re.compile(r"out of memory|_STATUS_ALLOC_FAILED|can't allocate memory", re.IGNORECASE)
+_REQUEST = re.compile(r"tried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)", re.IGNORECASE)
+_UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def requested_bytes(error: BaseException) -> int | None:
+    request = _REQUEST.search(str(error))
+    return round(float(request[1]) * _UNITS[request[2]]) if request else None
+
+
+def start_cuda() -> None:
+    """Start the driver. No context exists yet, so the card's memory is as we found it."""
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        raise SpoiledFork(str(error)) from error
+
+
+class CudaGauge:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._monitor = Monitor(Card(str(torch.cuda.get_device_properties(device).uuid)))
+        self._loaded_at = math.inf
+        self._load: dict[str, Any] = {}
+
+    def __enter__(self) -> Self:
+        self._monitor.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._monitor.__exit__()
+
+    def sample(self) -> None:
+        self._monitor.sample()
+
+    def loaded(self) -> None:
+        """Set loading's peaks apart, and hand back its cache so that training's peaks are training's own."""
+        torch.cuda.synchronize(self._device)
+        self.sample()
+        self._load = {f"load_{name}": value for name, value in self._allocator_peaks().items()}
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self._device)
+        self._loaded_at = time.monotonic()
+
+    def observe(self, step: Callable[[], object], resident_bytes: int) -> None:
+        """The allocator has counted all along."""
+
+    def figures(self, window: Window | None) -> dict[str, Any]:
+        monitor = self._monitor
+        figures = self._load | {
+            "allocator_retries": torch.cuda.memory_stats(self._device).get("num_alloc_retries"),
+            "device_bytes_method": monitor.method,
+            "card_samples": monitor.history(),
+        }
+        if window is None:  # What a job held when it failed is not what it needs.
+            return figures
+        figures |= self._allocator_peaks()
+        figures["load_peak_device_bytes"] = monitor.peak_bytes(0, self._loaded_at)
+        figures["peak_device_bytes"] = monitor.peak_bytes(self._loaded_at, math.inf)
+        figures["energy_j"] = monitor.energy_j(*window)
+        reasons = dict.fromkeys(("peak_device_bytes", "load_peak_device_bytes"), "NVML gives no memory figure here")
+        reasons["energy_j"] = "NVML has no energy counter here, or the run lasted under a second"
+        return figures | {"missing": {name: why for name, why in reasons.items() if figures[name] is None}}
+
+    def flags(self, window: Window | None) -> list[Flag]:
+        slowdowns = self._monitor.slowdowns(*window) if window else []
+        return [flags.throttled(slowdowns)] * bool(slowdowns) + [flags.SHARED_CARD] * self._monitor.shared()
+
+    def _allocator_peaks(self) -> dict[str, Any]:
+        return {
+            "peak_allocated_bytes": torch.cuda.max_memory_allocated(self._device),
+            "peak_reserved_bytes": torch.cuda.max_memory_reserved(self._device),
+        }
+
+
+class CpuGauge:
+    _GPU_ONLY = (
+        *("peak_reserved_bytes", "peak_device_bytes", "allocator_retries", "energy_j", "mfu"),
+        *("load_peak_allocated_bytes", "load_peak_reserved_bytes", "load_peak_device_bytes"),
+    )
+
+    def __init__(self) -> None:
+        self._peak: int | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def sample(self) -> None:
+        pass
+
+    def loaded(self) -> None:
+        pass
+
+    def observe(self, step: Callable[[], object], resident_bytes: int) -> None:
+        """The CPU allocator keeps no count, so watch one more step, untimed, through the profiler."""
+        self._peak = resident_bytes + profiled_peak_bytes(step)
+
+    def figures(self, window: Window | None) -> dict[str, Any]:
+        return {"peak_allocated_bytes": self._peak, "missing": dict.fromkeys(self._GPU_ONLY, "needs a GPU")}
+
+    def flags(self, window: Window | None) -> list[Flag]:
+        return []
+
+
+def profiled_peak_bytes(work: Callable[[], object]) -> int:
+    """The most that `work` holds in CPU tensors at one time."""
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        work()
+    assert profile.kineto_results is not None
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes: list[int] = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return max(itertools.accumulate(changes))

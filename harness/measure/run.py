@@ -1,0 +1,173 @@
+"""Measures one job, inside its own process."""
+
+import itertools
+import math
+import time
+import traceback
+from typing import Any
+
+import torch
+
+from harness.errors import first_line
+from harness.measure import flags
+from harness.measure.clock import Clock, Lap
+from harness.measure.gauges import CpuGauge, CudaGauge, Window, is_out_of_memory, requested_bytes, start_cuda
+from harness.measure.kernels import attention_kernel
+from harness.measure.stopping import Rule
+from harness.process import announce
+from harness.secrets import redact
+from harness.store.interval import relative_margin
+from harness.store.row import Environment, Failure, Flag, Row
+from harness.trial.allocator import expandable_by_default
+from harness.trial.job import Job
+from harness.workload import census
+from harness.workload.anatomy import vocab_size
+from harness.workload.batches import Tokens, batches
+from harness.workload.model import adapt, load_base
+from harness.workload.step import Phase, Training
+
+SCALER_SEARCH = 16  # The fp16 scaler starts at 2**16 and halves until gradients are finite. That is warm-up.
+LONG_STEP_S = 0.5  # Waiting for such a step to end costs it under 0.1%, and saves launching one too many.
+MOST_UNQUANTISED = 0.05  # Routers and convolutions stay as they are, and come to less.
+
+
+def measure(job: Job, environment: Environment) -> Row:
+    gauge: CudaGauge | CpuGauge = CpuGauge()
+    device = torch.device("cpu")
+    if job.trial.device == "cuda":
+        if job.trial.expandable_segments != expandable_by_default():
+            settings = filter(None, [environment.allocator, f"expandable_segments:{job.trial.expandable_segments}"])
+            torch._C._accelerator_setAllocatorSettings(",".join(settings))
+        start_cuda()
+        device = torch.device("cuda", 0)
+        gauge = CudaGauge(device)
+    environment = environment.model_copy(update={"cpu_threads": torch.get_num_threads()})
+    run = Run(job, device, gauge)
+    try:
+        with gauge:
+            run.load()
+            run.train()
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        traceback.print_exc()
+        failure = Failure(phase=run.phase, message=redact(first_line(error)), requested_bytes=requested_bytes(error))
+        evidence = run.evidence | gauge.figures(None)
+        return Row.of(job, environment, "oom", failure=failure, flags=run.flags + gauge.flags(None), **evidence)
+    evidence = run.evidence | gauge.figures(run.window)
+    return Row.of(job, environment, "ok", flags=run.flags + gauge.flags(run.window), **evidence)
+
+
+class Run:
+    """A workload under the meters. `evidence` and `flags` hold what is known so far."""
+
+    def __init__(self, job: Job, device: torch.device, gauge: CudaGauge | CpuGauge) -> None:
+        self.job, self.device, self.gauge = job, device, gauge
+        self.phase = "load"
+        self.evidence: dict[str, Any] = {}
+        self.flags: list[Flag] = []
+        self.window: Window | None = None
+        self._clock = Clock(device)
+        self._rule = Rule.of(job.trial)
+        self._laps: list[Lap] = []
+        self._step_s: list[float] = []
+        self._tokens: list[Tokens] = []
+
+    def load(self) -> None:
+        announce("load")
+        began, trial = time.monotonic(), self.job.trial
+        torch.manual_seed(0)
+        model = adapt(load_base(self.job, self.device), trial)
+        self._training = Training(model, trial, self.device)
+        self._batches = batches(self.job, vocab_size(model))
+        self.gauge.loaded()
+        self.evidence |= {
+            "load_s": time.monotonic() - began,
+            "parameters": sum(map(census.size_of, model.parameters())),
+            "trainable_parameters": sum(map(census.size_of, self._training.trainable)),
+            "weight_bytes": census.weight_bytes(model),
+            "flops_per_token": census.flops_per_token(model, trial.seq_len),
+        }
+        if trial.method == "qlora" and (share := census.unquantised_share(model)) > MOST_UNQUANTISED:
+            self.flags.append(flags.unquantised(share))
+
+    def train(self) -> None:
+        announce("train")
+        before = self._fingerprint()
+        # Each step's loss and gradient norm arrive in pinned memory, for which the host need not wait.
+        most = 2 * (self._rule.steps or self._rule.max_steps) + 8 * SCALER_SEARCH
+        self._results = torch.zeros(most, 2, pin_memory=self.device.type == "cuda")
+        hook = self._training.model.register_forward_hook(self._note_kernel)
+        self._timed_step()
+        hook.remove()
+        while (first := self._first_measured()) is None:
+            self._timed_step()
+        self._clock.finished(wait=True)  # A step that was still under way is left out.
+        self.gauge.sample()
+        self._record(first)
+        if torch.equal(before, self._fingerprint()):
+            self.flags.append(flags.NOT_LEARNING)
+        resident = sum(self.evidence["weight_bytes"].values()) + self.evidence["optimizer_bytes"]
+        self.gauge.observe(self._step, resident)
+
+    def _step(self) -> tuple[Tokens, torch.Tensor]:
+        self._begin("forward")  # Making the batch is part of a step.
+        micro_batches = list(itertools.islice(self._batches, self.job.trial.grad_accum))
+        tokens = Tokens.of(micro_batches)
+        return tokens, self._training.step(micro_batches, tokens.loss, self._begin)
+
+    def _timed_step(self) -> None:
+        tokens, result = self._step()
+        self._results[len(self._tokens)].copy_(result, non_blocking=True)
+        self._clock.end_step()
+        self._tokens.append(tokens)
+        wait = len(self._laps) < 2 or self._step_s[-1] > LONG_STEP_S
+        laps = self._clock.finished(wait=wait)
+        self._laps += laps
+        self._step_s += [lap.total_s for lap in laps]
+
+    def _begin(self, phase: Phase) -> None:
+        self.phase = phase
+        self._clock.begin(phase)
+        if not self._tokens:  # The first step is never measured, so it has time for these.
+            self.gauge.sample()
+            if phase == "optimizer":
+                gradients = [p.grad for p in self._training.trainable if p.grad is not None]
+                self.evidence["gradient_bytes"] = census.held_bytes(gradients)
+
+    def _note_kernel(self, model: object, inputs: object, outputs: Any) -> None:
+        self.evidence["attention_kernel"] = attention_kernel(outputs["loss"], self.job.trial.attention)
+
+    def _first_measured(self) -> int | None:
+        not_before = 0
+        if self._training.scaler.is_enabled():
+            norms = self._results[: min(len(self._laps), SCALER_SEARCH), 1].tolist()
+            # The first real update is warm-up too: it may create the optimizer's state.
+            not_before = 1 + next((index for index, norm in enumerate(norms) if math.isfinite(norm)), len(norms))
+        return self._rule.first_measured(self._step_s, not_before)
+
+    def _record(self, first: int) -> None:
+        laps, measured = self._laps[first:], slice(first, len(self._laps))
+        tokens, (losses, norms) = self._tokens[measured], self._results[measured].T.tolist()
+        step_s = self._step_s[first:]
+        self.window = laps[0].began, laps[-1].began + laps[-1].total_s
+        self.evidence |= {
+            "warmup_s": self._step_s[:first],
+            "step_s": step_s,
+            **{f"{phase}_s": [lap.phase_s[phase] for lap in laps] for phase in ("forward", "backward", "optimizer")},
+            "step_tokens": [count.real for count in tokens],
+            "step_padded_tokens": [count.padded for count in tokens],
+            "step_loss_tokens": [count.loss for count in tokens],
+            "step_loss": [loss if math.isfinite(loss) else None for loss in losses],
+            "optimizer_bytes": census.held_bytes(census.optimizer_state(self._training.optimizer)),
+        }
+        if (margin := relative_margin(step_s)) and margin > self._rule.within:
+            self.flags.append(flags.unsteady(margin, self._rule.within))
+        if not all(map(math.isfinite, losses)):
+            self.flags.append(flags.LOSS_NOT_FINITE)
+        if self._training.scaler.is_enabled() and sum(not math.isfinite(norm) for norm in norms) > len(norms) / 10:
+            self.flags.append(flags.STEPS_SKIPPED)
+
+    def _fingerprint(self) -> torch.Tensor:
+        """A few values of each trainable tensor, gathered on the host so that the card's peak stays as it is."""
+        return torch.cat([p.detach().flatten()[:256].cpu().float() for p in self._training.trainable]).nan_to_num()

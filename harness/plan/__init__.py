@@ -1,0 +1,1 @@
+"""From a sweep to the trials that are worth running."""

@@ -1,0 +1,108 @@
+"""Refuses, before anything starts, a job that its model or this machine cannot run."""
+
+import functools
+
+from pydantic import BaseModel
+
+from harness import cache
+from harness.errors import BadInput, suggest
+from harness.measure.machine import Machine
+from harness.process import ask
+from harness.trial.job import Job
+from harness.trial.settings import Trial
+
+_FLASH = {
+    "flash_attention_2": (8.0, "pip install flash-attn --no-build-isolation"),
+    "flash_attention_3": (9.0, "build flash-attn-3 from the hopper folder of Dao-AILab/flash-attention"),
+}
+_ELSEWHERE = "Use device=cpu to measure on the CPU, or dry_run=true to list the trials."
+
+
+class Anatomy(BaseModel, frozen=True):
+    parameters: int
+    vocab_size: int
+    layers: list[str]
+    attention: list[str]
+    checkpointing: bool
+    max_seq_len: int | None
+
+    @functools.cached_property
+    def targets(self) -> set[str]:
+        """PEFT matches a target with a layer's whole name, or with its end after a dot."""
+        return {".".join(parts[i:]) for parts in (name.split(".") for name in self.layers) for i in range(len(parts))}
+
+
+def anatomy_of(job: Job) -> Anatomy:
+    question = [job.architecture, job.trial.trust_remote_code]
+    return cache.recall(Anatomy, question) or cache.keep(
+        question, Anatomy(**ask("harness.workload.anatomy:describe", job))
+    )
+
+
+def check_models(jobs: list[Job]) -> None:
+    anatomies: dict[object, Anatomy] = {}
+    for job in jobs:
+        key = job.trial.model, job.trial.weights, job.trial.trust_remote_code
+        if key not in anatomies:
+            anatomies[key] = anatomy_of(job)
+        _check_model(job.trial, anatomies[key])
+
+
+def check_data(jobs: list[Job]) -> None:
+    for job in {(job.data_digest, job.trial.model): job for job in jobs if job.data_path}.values():
+        ask("harness.workload.batches:tokenise", job, anatomy_of(job).vocab_size)
+
+
+def check_settings(trial: Trial) -> None:
+    """What no machine can run."""
+    if trial.attention in _FLASH and trial.compute == "fp32":
+        raise BadInput(f"attention={trial.attention} needs 16-bit inputs. Set autocast=bf16, or use attention=sdpa.")
+    if trial.device == "cpu" and trial.attention in _FLASH:
+        raise BadInput(f"attention={trial.attention} needs a GPU and flash-attn. On a CPU, use attention=sdpa.")
+    if trial.device == "cpu" and trial.optimizer == "paged_adamw_8bit":
+        raise BadInput("optimizer=paged_adamw_8bit needs a GPU. On a CPU, use optimizer=adamw_8bit.")
+
+
+def place(job: Job, machine: Machine) -> Job:
+    """`job` on the kind of device that it will use here. Nothing falls back in silence."""
+    trial = job.trial
+    if trial.device == "cpu" or (trial.device == "auto" and not machine.cards and not machine.driver_sees):
+        job = job.having(device="cpu", expandable_segments=False)
+        check_settings(job.trial)
+        return job
+    if not machine.cards:
+        seen = f"the driver sees {machine.driver_sees[0]}, but " if machine.driver_sees else ""
+        flash = f" attention={trial.attention} needs flash-attn as well." if trial.attention in _FLASH else ""
+        raise BadInput(
+            f"device={trial.device} cannot run here: {seen}{machine.no_cuda.rstrip('.')}.{flash} {_ELSEWHERE} "
+            "`python -m harness doctor` says how to mend it."
+        )
+    oldest = min(machine.cards, key=lambda card: card.capability)
+    if "bf16" in (trial.precision, trial.compute) and oldest.capability < 8:
+        raise BadInput(f"precision=bf16 would be emulated on a {oldest.environment.device}. Use precision=fp16.")
+    if trial.attention in _FLASH:
+        capability, remedy = _FLASH[trial.attention]
+        if oldest.capability < capability:
+            raise BadInput(f"attention={trial.attention} cannot run on a {oldest.environment.device}. Use sdpa.")
+        if problem := machine.attention.get(trial.attention):
+            raise BadInput(
+                f"attention={trial.attention} needs flash-attn ({problem}). Use attention=sdpa, or {remedy}."
+            )
+    return job.having(device="cuda")
+
+
+def _check_model(trial: Trial, anatomy: Anatomy) -> None:
+    model = f"model={trial.model}"
+    if trial.method != "full" and not isinstance(trial.lora.targets, str):
+        for target in set(trial.lora.targets) - anatomy.targets:
+            names = sorted({name.rpartition(".")[2] for name in anatomy.layers})
+            hint = "Write a list in brackets: [q_proj,v_proj]." if " " in target else suggest(target, names)
+            raise BadInput(f"lora.targets: {target} matches no layer of {model}. {hint}")
+    if trial.attention not in anatomy.attention:
+        raise BadInput(
+            f"attention={trial.attention} is not open to {model}. Choose from: {', '.join(anatomy.attention)}."
+        )
+    if trial.checkpointing and not anatomy.checkpointing:
+        raise BadInput(f"{model} has no checkpointing. Use checkpointing=false.")
+    if anatomy.max_seq_len and trial.seq_len > anatomy.max_seq_len:
+        raise BadInput(f"seq_len={trial.seq_len} is past the positions of {model}. Use seq_len={anatomy.max_seq_len}.")

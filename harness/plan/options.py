@@ -1,0 +1,22 @@
+"""Settings of a whole sweep. They never sweep, and are no part of a trial."""
+
+from pathlib import Path
+
+from pydantic import Field, field_validator
+
+from harness.files import LOCAL_RESULTS
+from harness.trial.settings import Settings, Whole
+
+
+class Options(Settings):
+    results_dir: Path = Field(LOCAL_RESULTS, description="where rows go")
+    dry_run: bool = Field(False, description="list the trials, and run nothing")
+    repeats: Whole = Field(1, ge=1, le=1000, description="rows wanted for each trial")
+    force: bool = Field(False, description="measure again what earlier sweeps have measured")
+    timeout_s: float = Field(1800, gt=0, description="time allowed for one trial, loading included")
+    budget_s: float | None = Field(None, gt=0, description="end the sweep after this long")
+
+    @field_validator("results_dir", mode="before")
+    @classmethod
+    def _as_typed(cls, folder: object) -> object:
+        return Path(str(folder)).expanduser() if isinstance(folder, str | int) else folder

@@ -1,0 +1,120 @@
+"""From a command line to trials.
+
+Hydra composes each sweep file once, and the grid is expanded here: Hydra's own launcher would compose for every job.
+Later layers win: the defaults, conf/config.yaml, the recipe, the sweep file, the command line.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from harness.errors import BadInput, first_line, suggest
+from harness.plan.options import Options
+from harness.plan.overrides import MAX_TRIALS, Grid, read_overrides
+from harness.trial.allocator import expandable_by_default
+from harness.trial.parse import fields_of, parse, require_known
+from harness.trial.presets import Presets, read_yaml
+from harness.trial.settings import Trial, flatten, nest, spell
+
+Flat = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    trials: list[Trial]
+    options: Options
+    presets: Presets
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One sweep file under the command line: each of its listed trials, at each point of its grid."""
+
+    fixed: Flat
+    listed: list[Flat]
+    grid: Grid
+
+    @property
+    def size(self) -> int:
+        return len(self.listed) * math.prod(map(len, self.grid.values()))
+
+    def points(self) -> Iterator[Flat]:
+        for entry, values in itertools.product(self.listed, itertools.product(*self.grid.values())):
+            yield self.fixed | entry | dict(zip(self.grid, values, strict=True))
+
+
+def expand(overrides: list[str], config_dir: Path | None = None) -> Sweep:
+    if config_dir and not config_dir.is_dir():
+        raise BadInput(f"--config-dir {config_dir} is not a folder.")
+    presets = Presets(config_dir.absolute() if config_dir else None)
+    typed = read_overrides(overrides)
+    names = typed.pop("sweep", [])
+    site: Flat = {"expandable_segments": expandable_by_default()}
+    for path in (folder / "config.yaml" for folder in presets.folders):
+        site |= flatten(read_yaml(path)) if path.exists() else {}
+    parts = [_read_sweep(str(name), presets, typed) for name in names] or [_Part({}, [{}], typed)]
+
+    known = [*fields_of(Trial), *fields_of(Options), "sweep"]
+    for layer in (site, *presets.recipes.values(), *(layer for p in parts for layer in (p.grid, p.fixed, *p.listed))):
+        require_known(layer, known)
+    options = _options(site, parts)
+    if (size := sum(part.size for part in parts) * options.repeats) > MAX_TRIALS:
+        axes = " × ".join(key for part in parts for key, values in part.grid.items() if len(values) > 1)
+        raise BadInput(f"The grid over {axes} has {size:,} trials or more; the limit is {MAX_TRIALS:,}. Split it.")
+    return Sweep([_trial(site, point, presets) for part in parts for point in part.points()], options, presets)
+
+
+def _read_sweep(name: str, presets: Presets, typed: Grid) -> _Part:
+    sweeps = presets.group("sweep")
+    if name not in sweeps:
+        raise BadInput(f"+sweep={name} is not a sweep. {suggest(name, sweeps)}")
+    path = sweeps[name]
+    read_yaml(path)  # For its plainer message on a syntax error.
+    try:
+        with initialize_config_dir(str(path.parent.parent), version_base=None):
+            # Naming the package here means that a file without `# @package _global_` works too.
+            config = compose(overrides=[f"+sweep@_global_={name}"], return_hydra_config=True)
+    except (HydraException, OmegaConfBaseException) as error:
+        raise BadInput(f"Cannot read {path}: {first_line(error.__cause__ or error)}") from None
+    settings: Any = OmegaConf.to_container(config)
+    params = settings.pop("hydra")["sweeper"]["params"] or {}
+    listed = settings.pop("trials", None) or [{}]
+    if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
+        raise BadInput(f"{path}: `trials` must be a list, with the settings of one trial in each entry.")
+    grid = read_overrides([f"{key}={spell(value)}" for key, value in flatten(params).items()])
+    return _Part(flatten(settings), [flatten(entry) for entry in listed], grid | typed)
+
+
+def _options(site: Flat, parts: list[_Part]) -> Options:
+    given = dict(site)
+    for part in parts:
+        if swept := [key for key in fields_of(Options) if len(part.grid.get(key, ())) > 1]:
+            raise BadInput(f"{swept[0]} holds for a whole sweep, so it takes one value. Quote one that has a comma.")
+        given |= part.fixed | {key: values[0] for key, values in part.grid.items()}
+    return parse(Options, _only(Options, given))
+
+
+def _trial(site: Flat, point: Flat, presets: Presets) -> Trial:
+    recipe = presets.recipe(str((site | point).get("recipe", "stock")))
+    return parse(Trial, _only(Trial, site | recipe | point))
+
+
+def _only(kind: type[Trial | Options], flat: Flat) -> Flat:
+    """The settings of `kind`, with interpolations such as ${lora.rank} resolved."""
+    fields = fields_of(kind)
+    own = {key: value for key, value in flat.items() if key in fields}
+    if not (referring := [key for key, value in own.items() if isinstance(value, str) and "${" in value]):
+        return own
+    context = OmegaConf.create(nest({key: field.default for key, field in fields_of(Trial).items()} | flat))
+    try:
+        return own | {key: OmegaConf.select(context, key) for key in referring}
+    except OmegaConfBaseException as error:
+        raise BadInput(f"Cannot resolve {' or '.join(referring)}: {first_line(error)}") from None

@@ -1,0 +1,19 @@
+"""What the fork server imports once, for all workers. Nothing here may start CUDA: a fork could not use it then."""
+
+import gc
+import os
+
+from harness.process import WORKER_ENVIRONMENT
+
+os.environ.update(WORKER_ENVIRONMENT)
+
+import torch
+import transformers.models.llama.modeling_llama  # noqa: F401  With it, most of what any model imports.
+
+import harness.measure.run
+import harness.workload.anatomy  # noqa: F401
+
+if not torch.backends.cuda.is_built():
+    import bitsandbytes  # noqa: F401
+
+gc.freeze()  # Or each worker's collector would walk, and so copy, every page of the imports.

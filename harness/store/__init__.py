@@ -1,0 +1,1 @@
+"""The row format, and the folder that holds rows."""

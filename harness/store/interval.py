@@ -1,0 +1,29 @@
+"""How well a series of correlated step times pins down its mean."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import stdtrit
+
+
+def relative_margin(step_s: Sequence[float]) -> float | None:
+    """Half the width of the 95% interval of the mean, as a share of the mean. None for fewer than three steps.
+
+    The steps are taken as an AR(1) series, and count only as many as the independent steps that they are worth.
+    """
+    n = len(step_s)
+    if n < 3:
+        return None
+    times = np.asarray(step_s)
+    mean = float(times.sum()) / n
+    deviations = times - mean
+    squares = float(deviations @ deviations)
+    if squares == 0:
+        return 0.0
+    sample = float(deviations[1:] @ deviations[:-1]) / squares
+    # A sample's autocorrelation is low by about (1 + 4·rho) / n, and noisy: add the bias and a standard error.
+    rho = sample + (1 + 4 * sample) / n + ((1 - sample**2) / n) ** 0.5
+    rho = min(max(rho, 3 / (n + 1)), 0.99)  # A handful of steps cannot show that they are independent.
+    independent = max(n * (1 - rho) / (1 + rho), 1.25)
+    standard_error = (squares / n / (independent - 1)) ** 0.5
+    return float(stdtrit(max(independent - 1, 2), 0.975) * standard_error / mean)

@@ -1,0 +1,187 @@
+"""The row: one attempt at one trial. docs/rows.md describes each field.
+
+Released rows must open in every later release. A new field needs a default that is true of older rows; any other
+change raises FORMAT and needs a migration.
+"""
+
+import uuid
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AwareDatetime, BaseModel, Field, computed_field, model_validator
+
+from harness.store.interval import relative_margin
+from harness.trial.job import Job
+from harness.trial.settings import Trial
+
+FORMAT = 1
+Status = Literal["ok", "oom", "timeout", "error", "skipped"]
+Figure = Literal["speed", "memory"]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Record(BaseModel, frozen=True):
+    pass
+
+
+class Flag(Record):
+    name: str
+    spoils: tuple[Figure, ...]
+    passing: bool = False  # Whether another attempt may be free of it.
+    detail: str
+
+
+class Environment(Record):
+    device: str  # The card's or the CPU's own name.
+    gpu: str | None = None  # Its preset, where it has one.
+    libraries: dict[str, str]
+    python: str
+    allocator: str = ""  # The user's allocator settings, but for expandable_segments, which is the trial's.
+    cpu_threads: int | None = None
+    cuda: str | None = None
+    driver: str | None = None
+    capacity_bytes: int | None = None
+    power_limit_w: float | None = None
+    peak_flops_per_s: float | None = None
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Rows answer for one another only where this is equal."""
+        return self.device, self.allocator, *sorted(self.libraries.items())
+
+
+class Failure(Record):
+    phase: str
+    message: str
+    requested_bytes: int | None = None
+    log: str | None = None  # A file beside the row.
+
+
+class CardSamples(Record):
+    """NVML over time, in columns. Time starts with the trial."""
+
+    time_s: list[float]
+    device_bytes: list[int | None]
+    power_w: list[float | None]
+    clock_mhz: list[int | None]
+    temperature_c: list[int | None]
+
+
+class Row(Record):
+    format: Literal[1] = 1
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex[:12])
+    created: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
+    sweep_id: str | None = None
+    status: Status
+    trial_id: str
+    trial: Trial
+    architecture: dict[str, Any]
+    data_digest: str | None = None
+    environment: Environment
+    attention_kernel: str | None = None
+    flags: list[Flag] = []
+    failure: Failure | None = None
+    missing: dict[str, str] = {}  # Why a figure is null.
+
+    load_s: float | None = None
+    wall_s: float | None = None
+    warmup_s: list[float] = []
+    step_s: list[Seconds] = []
+    forward_s: list[float] = []
+    backward_s: list[float] = []
+    optimizer_s: list[float] = []
+    step_tokens: list[int] = []
+    step_padded_tokens: list[int] = []
+    step_loss_tokens: list[int] = []
+    step_loss: list[float | None] = []
+    flops_per_token: float | None = None
+    energy_j: float | None = None
+
+    peak_allocated_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    peak_device_bytes: int | None = None
+    device_bytes_method: Literal["process", "card_less_baseline"] | None = None
+    load_peak_allocated_bytes: int | None = None
+    load_peak_reserved_bytes: int | None = None
+    load_peak_device_bytes: int | None = None
+    allocator_retries: int | None = None
+    parameters: int | None = None
+    trainable_parameters: int | None = None
+    weight_bytes: dict[str, int] | None = None
+    gradient_bytes: int | None = None
+    optimizer_bytes: int | None = None
+    card_samples: CardSamples | None = None
+
+    @classmethod
+    def of(cls, job: Job, environment: Environment, status: Status, **evidence: Any) -> Self:
+        return cls(
+            status=status,
+            trial_id=job.identity,
+            trial=job.trial,
+            architecture=job.architecture,
+            data_digest=job.data_digest,
+            environment=environment,
+            **evidence,
+        )
+
+    @model_validator(mode="after")
+    def _steps_agree(self) -> Self:
+        if not len(self.step_s) == len(self.step_tokens) == len(self.step_padded_tokens):
+            raise ValueError("its step times and token counts differ in number")
+        return self
+
+    def spoiled(self, figure: Figure) -> bool:
+        return any(figure in flag.spoils for flag in self.flags)
+
+    def _per_s(self, counts: list[int]) -> float | None:
+        return sum(counts) / sum(self.step_s) if counts else None
+
+    @computed_field
+    @property
+    def tokens(self) -> int | None:
+        return sum(self.step_tokens) if self.step_tokens else None
+
+    @computed_field
+    @property
+    def tokens_per_s(self) -> float | None:
+        return self._per_s(self.step_tokens)
+
+    @computed_field
+    @property
+    def padded_tokens_per_s(self) -> float | None:
+        return self._per_s(self.step_padded_tokens)
+
+    @computed_field
+    @property
+    def loss_tokens_per_s(self) -> float | None:
+        return self._per_s(self.step_loss_tokens)
+
+    @cached_property
+    def margin(self) -> float | None:
+        return relative_margin(self.step_s)
+
+    @computed_field
+    @property
+    def tokens_per_s_within_run_95(self) -> tuple[float, float] | None:
+        if self.margin is None or self.tokens_per_s is None:
+            return None
+        return self.tokens_per_s * max(1 - self.margin, 0), self.tokens_per_s * (1 + self.margin)
+
+    @computed_field
+    @property
+    def phase_shares(self) -> dict[str, float] | None:
+        phases = {"forward": self.forward_s, "backward": self.backward_s, "optimizer": self.optimizer_s}
+        return {name: sum(times) / sum(self.step_s) for name, times in phases.items()} if self.forward_s else None
+
+    @computed_field
+    @property
+    def mfu(self) -> float | None:
+        if self.tokens_per_s and self.flops_per_token and self.environment.peak_flops_per_s:
+            return self.tokens_per_s * self.flops_per_token / self.environment.peak_flops_per_s
+        return None
+
+    @computed_field
+    @property
+    def joules_per_token(self) -> float | None:
+        return self.energy_j / self.tokens if self.energy_j and self.tokens else None

@@ -1,0 +1,1 @@
+"""What one run is: its settings, its model and data, and its identity."""

@@ -1,0 +1,129 @@
+"""A trial with its model and data found: all that a worker needs, and the trial's identity."""
+
+import functools
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from harness.errors import BadInput, suggest
+from harness.trial import hub
+from harness.trial.examples import read_examples
+from harness.trial.presets import Presets
+from harness.trial.settings import Trial
+
+WORKLOAD_VERSION = 1  # Raise it when the step changes, so that older rows no longer answer a trial.
+BYTES = "bytes"  # A tokenizer that needs no files: one token for each byte of UTF-8.
+_NOT_ARCHITECTURE = ("_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache")
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+class Job(BaseModel, frozen=True):
+    trial: Trial
+    architecture: dict[str, Any]  # The model's config.json.
+    source: str | None = None  # The Hub id or folder that holds its weights and code.
+    tokenizer: str | None = None
+    data_path: Path | None = None
+    data_digest: str | None = None
+
+    @property
+    def identity(self) -> str:
+        return digest([WORKLOAD_VERSION, self.trial.affecting_step(), self.architecture, self.data_digest])
+
+    def having(self, **settings: Any) -> Self:
+        return self.model_copy(update={"trial": self.trial.model_copy(update=settings)})
+
+
+class Resolver:
+    """Turns trials into jobs, looking up each model, file and download once."""
+
+    def __init__(self, presets: Presets) -> None:
+        self._presets = presets
+        self._model = functools.cache(self._find_model)
+        self._examples = functools.cache(lambda path: digest(read_examples(path)))
+        self._weights = functools.cache(hub.fetch_weights)
+        self._code = functools.cache(hub.fetch_code)
+        self._tokenizer = functools.cache(hub.fetch_tokenizer)
+
+    def resolve(self, trial: Trial) -> Job:
+        architecture, source = self._model(trial.model, trial.weights == "pretrained")
+        if trial.data == "synthetic":
+            return Job(trial=trial, architecture=architecture, source=source)
+        path = Path(trial.data).expanduser().absolute()
+        tokenizer = (source or BYTES) if trial.tokenizer == "auto" else _folder(trial.tokenizer) or trial.tokenizer
+        return Job(
+            trial=trial,
+            architecture=architecture,
+            source=source,
+            tokenizer=tokenizer,
+            data_path=path,
+            data_digest=digest([self._examples(path), _tokenizer_identity(tokenizer)]),
+        )
+
+    def fetch(self, job: Job) -> Job:
+        """`job` with a local folder in place of each Hub id that it will read."""
+        source, tokenizer, code = job.source, job.tokenizer, job.trial.trust_remote_code
+        if source and job.trial.weights == "pretrained":
+            source = self._weights(source, code=code)
+        elif source and code and "auto_map" in job.architecture:
+            source = self._code(source)
+        if tokenizer and tokenizer != BYTES:
+            tokenizer = self._tokenizer(tokenizer, code=code)
+        return job.model_copy(update={"source": source, "tokenizer": tokenizer})
+
+    def _find_model(self, name: str, pretrained: bool) -> tuple[dict[str, Any], str | None]:
+        if preset := self._presets.model(name):
+            if not pretrained:
+                return preset.config, preset.hub
+            if preset.hub is None:
+                raise BadInput(f"model={name} has no pretrained weights. Use weights=random.")
+            name = preset.hub
+        elif folder := _folder(name):
+            if pretrained and not any(Path(folder).glob("*.safetensors")) and not any(Path(folder).glob("*.bin")):
+                raise BadInput(f"model={name} holds no weights. Use weights=random.")
+            return _read_config(Path(folder, "config.json"), name), folder
+        nearest = suggest(Path(name).name, self._presets.models)
+        if name.count("/") != 1 or name[0] in "./~":
+            raise BadInput(f"model={name} is not a preset, a folder, or a Hub id of the form owner/name. {nearest}")
+        hint = f"A gated model needs `hf auth login`; a preset with weights=random needs nothing. {nearest}"
+        return _read_config(hub.fetch_config(name, hint), name), name
+
+
+def _folder(name: str) -> str | None:
+    path = Path(name).expanduser()
+    return str(path.absolute()) if path.is_dir() else None
+
+
+@functools.cache
+def _tokenizer_identity(tokenizer: str) -> str:
+    """A Hub id, or the content of a folder: a path is no part of an identity."""
+    if not Path(tokenizer).is_absolute():
+        return tokenizer
+    files = sorted({path for pattern in hub.TOKENIZER_FILES for path in Path(tokenizer).glob(pattern)})
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files if path.is_file())).hexdigest()
+
+
+def _read_config(path: Path, name: str) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise BadInput(f"model={name}: cannot read its config.json: {error}") from None
+    if not isinstance(config, dict) or "model_type" not in config:
+        raise BadInput(f'model={name}: its config.json has no "model_type".')
+    if config.get("quantization_config"):
+        raise BadInput(f"model={name} is quantised already. Name the unquantised model, with method=qlora.")
+    return architecture_of(config)
+
+
+def architecture_of(config: dict[str, Any]) -> dict[str, Any]:
+    """A model's config without what says where it came from, or what a setting overrules."""
+    return {
+        key: architecture_of(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in _NOT_ARCHITECTURE
+    }

@@ -1,0 +1,53 @@
+"""From dotted settings to validated ones, with a message that says what to type instead."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from harness.errors import BadInput, suggest
+from harness.trial.settings import Settings, nest, spell
+
+Parsed = TypeVar("Parsed", bound=Settings)
+
+
+@functools.cache
+def fields_of(kind: type[Settings]) -> dict[str, FieldInfo]:
+    """Every setting of `kind`, by its dotted name."""
+    fields: dict[str, FieldInfo] = {}
+    for name, field in kind.model_fields.items():
+        if isinstance(field.default, Settings):
+            fields |= {f"{name}.{inner}": info for inner, info in fields_of(type(field.default)).items()}
+        else:
+            fields[name] = field
+    return fields
+
+
+def choices_of(field: FieldInfo) -> tuple[str, ...]:
+    return get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+
+
+def require_known(keys: Iterable[str], known: Iterable[str]) -> None:
+    known = list(known)
+    for key in keys:
+        if key not in known:
+            within_group = [name for name in known if key in name.split(".")]
+            hint = f"Did you mean {' or '.join(within_group)}?" if within_group else suggest(key, known)
+            raise BadInput(f"There is no setting {key}. {hint}")
+
+
+def parse(kind: type[Parsed], flat: dict[str, Any]) -> Parsed:
+    try:
+        return kind.model_validate(nest(flat))
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+    location = ".".join(map(str, error["loc"]))
+    reason = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    key = next((key for key in flat if f"{location}.".startswith(f"{key}.")), None)
+    if key is None:
+        raise BadInput(f"{reason}.")
+    if choices := choices_of(fields_of(kind)[key]):
+        raise BadInput(f"{key}={spell(flat[key])} is not valid. {suggest(flat[key], choices)}")
+    raise BadInput(f"{key}={spell(flat[key])} is not valid: {reason}.")

@@ -1,0 +1,1 @@
+"""The training job itself, for real tensors and for tensors without data."""

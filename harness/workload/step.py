@@ -1,0 +1,77 @@
+"""One optimizer step, as transformers.Trainer takes it by default."""
+
+import inspect
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from accelerate.utils import convert_to_fp32
+
+from harness.trial.settings import Trial
+from harness.workload.batches import Batch
+from harness.workload.model import DTYPES, Model
+
+Phase = Literal["forward", "backward", "optimizer"]
+LEARNING_RATE = 5e-5
+MAX_GRAD_NORM = 1.0
+
+
+class Training:
+    def __init__(self, model: Model, trial: Trial, device: torch.device) -> None:
+        self.model, self.trial, self.device = model, trial, device
+        self.trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.optimizer = _optimizer(model, self.trainable, trial)
+        self.scaler = torch.GradScaler(device.type, enabled=trial.autocast_to == "fp16")
+        self._model_divides_loss = _takes_token_count(model)
+
+    def step(self, micro_batches: list[Batch], loss_tokens: int, begin: Callable[[Phase], None]) -> torch.Tensor:
+        """Train on `micro_batches`, calling `begin` before each phase. Returns the loss and the gradient's norm."""
+        loss = torch.zeros((), device=self.device)
+        for batch in micro_batches:
+            begin("forward")
+            part = self.forward(batch, loss_tokens, len(micro_batches))
+            begin("backward")
+            self.scaler.scale(part).backward()
+            loss += part.detach()
+        begin("optimizer")
+        self.scaler.unscale_(self.optimizer)
+        norm = torch.nn.utils.clip_grad_norm_(self.trainable, MAX_GRAD_NORM)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return torch.stack([loss, norm.float()])
+
+    def forward(self, batch: Batch, loss_tokens: int, parts: int) -> torch.Tensor:
+        """This micro-batch's share of the step's mean loss."""
+        inputs = {name: tensor.to(self.device, copy=True) for name, tensor in batch.items()}
+        count = {"num_items_in_batch": loss_tokens} if self._model_divides_loss else {}
+        autocast = self.trial.autocast_to
+        with torch.autocast(self.device.type, dtype=DTYPES[autocast or "bf16"], enabled=autocast is not None):
+            outputs = self.model(**inputs, **count, use_cache=False)
+        if autocast:
+            outputs = convert_to_fp32(outputs)  # Accelerate does so, to the logits too.
+        loss: torch.Tensor = outputs["loss"]
+        return loss if count else loss / parts
+
+
+def _takes_token_count(model: Model) -> bool:
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(base.forward).parameters.values())
+    return bool(getattr(base, "accepts_loss_kwargs", takes_any))
+
+
+def _optimizer(model: Model, trainable: list[torch.nn.Parameter], trial: Trial) -> torch.optim.Optimizer:
+    if not trial.optimizer.endswith("8bit"):
+        fused = trial.optimizer == "adamw"
+        return torch.optim.AdamW(trainable, lr=LEARNING_RATE, weight_decay=0.0, fused=fused, foreach=not fused)
+
+    import bitsandbytes  # Not at the top: importing it starts CUDA, after which a process cannot fork.
+
+    optimizer: torch.optim.Optimizer = bitsandbytes.optim.AdamW(
+        trainable, lr=LEARNING_RATE, weight_decay=0.0, optim_bits=8, is_paged=trial.optimizer.startswith("paged")
+    )
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding):  # Trainer keeps their state in 32 bits.
+            manager = bitsandbytes.optim.GlobalOptimManager.get_instance()
+            manager.register_module_override(module, "weight", {"optim_bits": 32})
+    return optimizer

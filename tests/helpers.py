@@ -1,0 +1,59 @@
+import json
+import sys
+import time
+
+from harness.store.row import Environment, Row
+from harness.trial.job import Resolver
+from harness.trial.presets import Presets
+from harness.trial.settings import Trial
+
+HARNESS = [sys.executable, "-m", "harness"]
+TINY = ["model=tiny", "device=cpu", "precision=fp32", "seq_len=32", "steps=3"]
+PRESETS = Presets()
+_SMALL = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 512,
+}
+ARCHITECTURES = {
+    "llama": {"model_type": "llama", **_SMALL},
+    "mistral": {"model_type": "mistral", **_SMALL, "sliding_window": 16},
+    "qwen2": {"model_type": "qwen2", **_SMALL, "tie_word_embeddings": True},
+    "phi3": {"model_type": "phi3", **_SMALL, "pad_token_id": 0},
+    "mixtral": {"model_type": "mixtral", **_SMALL, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "gpt2": {"model_type": "gpt2", "n_embd": 64, "n_layer": 2, "n_head": 4, "vocab_size": 512, "n_positions": 128},
+}
+
+
+def model_folder(parent, name, **changes):
+    folder = parent / name
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(ARCHITECTURES[name] | changes))
+    return str(folder)
+
+
+def job_of(**settings):
+    defaults = {"model": "tiny", "device": "cpu", "precision": "fp32", "seq_len": 32}
+    return Resolver(PRESETS).resolve(Trial(**defaults | settings))
+
+
+def stand_in_environment(gpu="h100-80gb", **changes):
+    facts = {"device": f"stand-in {gpu}", "gpu": gpu, "libraries": {"torch": "2.13.0"}, "python": "3.11"}
+    return Environment(**facts | changes)
+
+
+def stand_in_row(job=None, status="ok", environment=None, **evidence):
+    """A row that no device produced."""
+    steps = {"step_s": [1.0] * 4, "step_tokens": [32] * 4, "step_padded_tokens": [32] * 4} if status == "ok" else {}
+    return Row.of(job or job_of(), environment or stand_in_environment(), status, **steps | evidence)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return found

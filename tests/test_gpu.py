@@ -1,0 +1,65 @@
+"""What only a real card can show. Trials come first: they must find the card free of this process."""
+
+import time
+
+import pytest
+import torch
+
+from harness.measure.clock import Clock
+from tests.helpers import job_of
+from tests.test_workload import build, logged_losses, train_ours, trainer_for
+
+pytestmark = pytest.mark.gpu
+CUDA = torch.device("cuda", 0)
+SMALL = ["model=qwen2.5-0.5b", "seq_len=1024", "stop.min_s=2", "stop.max_s=4", "--json"]
+
+
+def test_rows_hold_every_gpu_figure(cli):
+    for row in cli(*SMALL, "method=lora,qlora").json:
+        assert row["status"] == "ok", row["failure"]
+        assert sum(row["weight_bytes"].values()) < row["peak_allocated_bytes"] <= row["peak_reserved_bytes"]
+        assert 200 * 2**20 < row["peak_device_bytes"] - row["peak_reserved_bytes"] < 2 * 2**30
+        assert row["attention_kernel"] in ("sdpa_flash", "sdpa_cudnn")
+        assert 20 < row["energy_j"] / sum(row["step_s"]) < 1.2 * row["environment"]["power_limit_w"]
+        assert 0 < row["mfu"] < 1
+
+
+def test_out_of_memory_is_a_result(cli):
+    (row,) = cli(*SMALL, "seq_len=65536", "attention=eager", "batch_size=4").json
+    assert (row["status"], row["failure"]["phase"]) == ("oom", "forward")
+    assert row["failure"]["requested_bytes"] > 2**30
+
+
+def test_a_neighbour_is_flagged(cli):
+    held = torch.ones(2**28, device=CUDA)
+    (row,) = cli(*SMALL, "steps=3").json
+    assert "shared_card" in [flag["name"] for flag in row["flags"]]
+    del held
+
+
+def test_the_clock_agrees_with_the_wall():
+    matrix, clock = torch.randn(8192, 8192, device=CUDA), Clock(CUDA)
+    (matrix @ matrix).sum().item()
+    began = time.perf_counter()
+    clock.begin("forward")
+    for _ in range(20):
+        matrix @ matrix
+    clock.end_step()
+    (lap,) = clock.finished(wait=True)
+    assert lap.total_s == pytest.approx(time.perf_counter() - began, rel=0.02)
+
+
+@pytest.mark.parametrize("method", ["lora", "qlora"])
+def test_the_step_is_trainers_on_a_card(method, tmp_path):
+    job = job_of(method=method, device="cuda", precision="bf16", seq_len=2048, batch_size=8)
+
+    def peak_of(work):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        return work(), torch.cuda.max_memory_allocated() - before
+
+    train_ours(job, build(job, CUDA), 1, CUDA)  # Takes cuBLAS's workspaces, which then stay.
+    model, trainer = build(job, CUDA), trainer_for(job, build(job, CUDA), 4, tmp_path, CUDA)
+    losses, ours = peak_of(lambda: train_ours(job, model, 4, CUDA))
+    assert ours == pytest.approx(peak_of(trainer.train)[1], rel=0.01)
+    assert losses == pytest.approx(logged_losses(trainer), rel=1e-3)
