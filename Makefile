@@ -26,12 +26,12 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 -m 'not gpu' $(ARGS)
 
 # The oldest transformers that the package accepts, laid over the pinned one.
 test-floor: install
 	test -d .venv/$(FLOOR) || $(BIN)/pip install --quiet --no-warn-conflicts --target .venv/$(FLOOR) $(FLOOR)
-	PYTHONPATH='$(CURDIR)/.venv/$(FLOOR)' $(BIN)/python -m pytest --numprocesses 2 -m 'not system' $(ARGS)
+	PYTHONPATH='$(CURDIR)/.venv/$(FLOOR)' $(BIN)/python -m pytest --numprocesses 2 -m 'not gpu and not system' $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -12,10 +12,11 @@ from pathlib import Path
 
 from harness.files import SHIPPED
 from harness.secrets import redact
+from harness.store.folder import read_rows
 
 LIMIT_S = 460  # With the archive, under eight minutes.
 TESTS_S = 150
-CLOSING_S = 20
+VALIDATE_S = 60
 
 
 def gpu_check(archive: Path, overrides: list[str], limit_s: float = LIMIT_S) -> bool:
@@ -32,8 +33,11 @@ def gpu_check(archive: Path, overrides: list[str], limit_s: float = LIMIT_S) -> 
             passed = [part("harness", "doctor")]
             if (SHIPPED / "tests").is_dir():
                 passed += [part("pytest", "-m", "gpu", "-p", "no:cacheprovider", SHIPPED / "tests", most_s=TESTS_S)]
-            budget_s = max(deadline - time.monotonic() - CLOSING_S, 1)
-            passed += [part("harness", "+sweep=gpu_check", f"results_dir={rows}", f"budget_s={budget_s}", *overrides)]
+            budget_s = max(deadline - time.monotonic() - VALIDATE_S, 1)
+            part("harness", "+sweep=gpu_check", f"results_dir={rows}", f"budget_s={budget_s}", *overrides)
+            statuses = {row.status for row in read_rows(rows)}  # The sweep may well outlast its budget.
+            passed += ["ok" in statuses and statuses <= {"ok", "oom"}]
+            passed += [part("harness", "validate", rows)]
         finally:
             tar.add(scratch, arcname="gpu-check")
     return all(passed)

@@ -10,6 +10,7 @@ os.environ.update(WORKER_ENVIRONMENT)
 import torch
 import transformers.models.llama.modeling_llama  # noqa: F401  With it, most of what any model imports.
 
+import harness.estimate.tracing
 import harness.measure.run
 import harness.workload.anatomy  # noqa: F401
 

@@ -2,6 +2,7 @@ import json
 import sys
 import time
 
+from harness.cache import library_versions
 from harness.store.row import Environment, Row
 from harness.trial.job import Resolver
 from harness.trial.presets import Presets
@@ -41,7 +42,7 @@ def job_of(**settings):
 
 
 def stand_in_environment(gpu="h100-80gb", **changes):
-    facts = {"device": f"stand-in {gpu}", "gpu": gpu, "libraries": {"torch": "2.13.0"}, "python": "3.11"}
+    facts = {"device": f"stand-in {gpu}", "gpu": gpu, "libraries": library_versions(), "python": "3.11"}
     return Environment(**facts | changes)
 
 

@@ -124,6 +124,15 @@ def test_a_whole_row_keeps_loading_apart_from_training(cuda, monkeypatch):
     assert "energy_j" in row.missing
 
 
+@pytest.mark.parametrize(("neighbour_mib", "flagged"), [(0, []), (9000, ["shared_card"])])
+def test_a_neighbour_that_the_driver_does_not_list_is_flagged(cuda, monkeypatch, neighbour_mib, flagged):
+    driver = Driver(own_pid=None, lists_others=False).install(monkeypatch)
+    with CudaGauge(torch.device("cuda", 0)) as gauge:
+        gauge.loaded()
+        cuda.peak, driver.own_bytes, driver.others = 2000 * MIB, 2600 * MIB, {7: neighbour_mib * MIB}
+    assert [flag.name for flag in gauge.flags(None)] == flagged
+
+
 def test_the_clock_reads_events_only_once_the_card_has_passed_them(monkeypatch):
     card = SimpleNamespace(queued_ms=0, done_ms=0)
 

@@ -24,20 +24,21 @@ def write(tmp_path):
 
 
 def fed(path, count, **settings):
-    return Tokens.of(list(itertools.islice(batches(job_of(data=str(path), **settings), 1024), count)))
+    tokens = Tokens.of(list(itertools.islice(batches(job_of(data=str(path), **settings), 1024), count)))
+    return tokens.real, tokens.padded, tokens.loss
 
 
 def test_real_padded_and_loss_tokens_are_three_numbers(write):
-    assert fed(write("abcdefghi\n"), 2) == Tokens(real=20, padded=64, loss=18)  # Nine bytes and the end token.
+    assert fed(write("abcdefghi\n"), 2) == (20, 64, 18)  # Nine bytes and the end token.
 
 
 def test_packing_leaves_no_padding_and_long_lines_are_cut(write):
-    assert fed(write("abcdefghi\n"), 2, packing=True) == fed(write("x" * 500), 2) == Tokens(64, 64, 62)
+    assert fed(write("abcdefghi\n"), 2, packing=True) == fed(write("x" * 500), 2) == (64, 64, 62)
 
 
 def test_a_few_steps_hold_the_share_of_padding_of_a_sorted_file(write):
     path = write("\n".join("x" * (1 + line // 50) for line in range(5000)))
-    assert fed(path, 8, seq_len=128).real / 8 == pytest.approx(51.5, rel=0.1)
+    assert fed(path, 8, seq_len=128)[0] / 8 == pytest.approx(51.5, rel=0.1)
     assert len(read_examples(path)) <= SAMPLE
 
 

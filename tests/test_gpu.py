@@ -1,17 +1,21 @@
 """What only a real card can show. Trials come first: they must find the card free of this process."""
 
+import random
 import time
 
 import pytest
 import torch
 
+from harness.estimate.allocator import Allocator
 from harness.measure.clock import Clock
+from harness.process import ask
 from tests.helpers import job_of
+from tests.test_allocator import perform
 from tests.test_workload import build, logged_losses, train_ours, trainer_for
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
-SMALL = ["model=qwen2.5-0.5b", "seq_len=1024", "stop.min_s=2", "stop.max_s=4", "--json"]
+SMALL = ["skip_hopeless=false", "model=qwen2.5-0.5b", "seq_len=1024", "stop.min_s=2", "stop.max_s=4", "--json"]
 
 
 def test_rows_hold_every_gpu_figure(cli):
@@ -35,6 +39,27 @@ def test_a_neighbour_is_flagged(cli):
     (row,) = cli(*SMALL, "steps=3").json
     assert "shared_card" in [flag["name"] for flag in row["flags"]]
     del held
+
+
+def on_the_real_allocator(script, expandable):
+    torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{expandable}")
+    tensors = {}
+
+    def take(block, size):
+        tensors[block] = torch.empty(size, dtype=torch.uint8, device=CUDA)
+
+    list(perform(script, take, tensors.pop))
+    return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+
+
+@pytest.mark.parametrize("expandable", [False, True])
+def test_the_allocator_model_is_the_real_one(expandable):
+    draw = random.Random(0)
+    script = [draw.choice([-draw.randint(1, 20), int(2 ** draw.uniform(8, 28))]) for _ in range(2000)]
+    model = Allocator(expandable=expandable)
+    list(perform(script, model.take, model.release))
+    real = ask("tests.test_gpu:on_the_real_allocator", script, expandable)
+    assert (model.peak_allocated, model.peak_reserved) == pytest.approx(real, rel=0.02)
 
 
 def test_the_clock_agrees_with_the_wall():

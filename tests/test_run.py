@@ -137,6 +137,10 @@ def test_unquantised_experts_are_flagged(cli, tmp_path):
     assert "weights_unquantised" in [flag["name"] for flag in row["flags"]]
 
 
+def test_a_spent_budget_is_not_success(cli, tmp_path):
+    assert cli(*faulty(tmp_path, "time.sleep(600)"), "budget_s=1").status == 1
+
+
 def test_remote_code_stays_off(cli, tmp_path):
     result = cli(*faulty(tmp_path, "pass"), "trust_remote_code=false")
     assert result.status == 2
@@ -147,6 +151,7 @@ def test_remote_code_stays_off(cli, tmp_path):
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_no_row_is_lost_and_no_worker_lives_on(tmp_path, ending):
     model = faulty(tmp_path, "open('hanging', 'w'); time.sleep(600)")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it, and so would its child.
     sweep = subprocess.Popen([*HARNESS, *model, "seq_len=16,13"], cwd=tmp_path, stderr=subprocess.PIPE, text=True)
     wait_for((tmp_path / "hanging").exists)
     family = psutil.Process(sweep.pid).children(recursive=True)
@@ -175,6 +180,8 @@ def test_rows_of_format_1_open_whole():
     def holds(now, then):
         if isinstance(then, dict):
             return all(holds(now[key], value) for key, value in then.items())
+        if isinstance(then, list):
+            return all(holds(*pair) for pair in zip(now, then, strict=True))
         return now == pytest.approx(then)
 
     files = [json.loads(path.read_text()) for path in stored.glob("*.json")]

@@ -17,7 +17,7 @@ def run(series, **settings):
     rule, seen = Rule.of(Trial(**settings)), []
     for time in series:
         seen.append(float(time))
-        if (first := rule.first_measured(seen)) is not None:
+        if (first := rule.first_measured(seen, [])) is not None:
             return first, seen[first:]
     pytest.fail("the run never stopped")
 
@@ -32,6 +32,12 @@ def test_the_interval_covers_the_true_mean(rho, length):
 def test_a_run_that_stops_as_steady_is_within_one_percent(rho):
     runs = [run(series, stop={"max_s": 900})[1] for series in correlated(rho, 0.02, 200, 1100)]
     assert np.mean([abs(np.mean(times) - 1) <= 0.01 for times in runs]) >= 0.95
+
+
+def test_uneven_padding_widens_the_interval():
+    draws = np.random.default_rng(0).integers(20, 200, size=(500, 12))
+    covered = [abs(109.5 / tokens.mean() - 1) <= relative_margin([1.0] * 12, tokens.tolist()) for tokens in draws]
+    assert np.mean(covered) >= 0.93
 
 
 @pytest.mark.parametrize("slow", [[9], [9, 3, 1.5], [5, 1.4, 1.3, 1.2, 1.1, 1.05]])

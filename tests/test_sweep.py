@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from harness.errors import BadInput
 from harness.files import SHIPPED
+from harness.plan.jobs import jobs_of
 from harness.plan.options import Options
 from harness.plan.overrides import read_overrides
 from harness.plan.sweep import expand
@@ -14,8 +15,9 @@ from tests.helpers import PRESETS, TINY, job_of, model_folder
 
 
 def test_llama_ctx_lists_twenty_trials(cli):
-    trials = [entry["trial"] for entry in cli("+sweep=llama_ctx", "dry_run=true", "--json").json]
-    assert [(t["model"], t["method"], t["seq_len"], t["batch_size"]) for t in trials] == [
+    assert "10 trials, about" in cli("+sweep=llama_ctx", "model=tiny", "dry_run=true").out
+    trials = [job.trial for job in jobs_of(expand(["+sweep=llama_ctx"]))]
+    assert [(t.model, t.method, t.seq_len, t.batch_size) for t in trials] == [
         (model, method, 2048 << doubling, 1)
         for model in ("llama2-7b", "llama3.1-8b")
         for method in ("lora", "qlora")
@@ -106,6 +108,22 @@ def test_bad_input_is_one_message_before_any_trial(cli, tmp_path, arguments, nam
     assert (result.status, result.out, len(result.err.splitlines())) == (2, "", 1)
     assert all(word in result.err for word in named), result.err
     assert not list(tmp_path.rglob("*.json"))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "holds no settings"),
+        ("seq_len: 8\nseq_len: 9", "duplicate key seq_len"),
+        ("hydra: {mode: multirun}", "MULTIRUN"),
+        ("method: lora,qlora", "hydra.sweeper.params"),
+    ],
+)
+def test_a_bad_sweep_file_names_its_fault(tmp_path, text, cause):
+    (tmp_path / "sweep").mkdir()
+    (tmp_path / "sweep" / "mine.yaml").write_text(text)
+    with pytest.raises(BadInput, match=cause):
+        expand(["+sweep=mine"], tmp_path)
 
 
 def test_cuda_without_a_card_is_refused(cli, monkeypatch):

@@ -56,6 +56,7 @@ def trainer_for(job, model, steps, folder, device=CPU):
         report_to="none",
         disable_tqdm=True,
     )
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # Or Trainer would spread each batch over every visible card.
     return transformers.Trainer(model, arguments, train_dataset=InOrder())
 
 
@@ -139,15 +140,16 @@ def test_flops_match_torchs_count(method):
         train_ours(job, model, 1)
     # Eager attention computes the masked half too, which is not useful work.
     masked = 2 * 12 * 128 * (64 - census.keys_seen(64, None))
-    assert census.flops_per_token(model, 64) + masked == pytest.approx(counter.get_total_flops() / 64, rel=0.001)
+    assert census.flops_per_token(model, [64]) + masked == pytest.approx(counter.get_total_flops() / 64, rel=0.001)
 
 
 def test_flops_count_only_the_chosen_experts_and_the_window(tmp_path):
-    def flops(name, **changes):
+    def flops(name, lengths=(64,), **changes):
         job = job_of(model=model_folder(tmp_path, name, **changes), method="full")
-        return census.flops_per_token(build(job), 64)
+        return census.flops_per_token(build(job), lengths)
 
     one_expert = 2 * 6 * 3 * 64 * 128
     assert flops("mixtral") - flops("mixtral", num_experts_per_tok=1) == one_expert
     seen = sum(min(position, 16) for position in range(1, 65)) / 64
     assert flops("llama") - flops("mistral") == 2 * 12 * 64 * (32.5 - seen)
+    assert flops("llama") - flops("llama", [10, 30]) == 2 * 12 * 64 * (32.5 - (55 + 465) / 40)

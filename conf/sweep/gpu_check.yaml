@@ -1,6 +1,7 @@
 # @package _global_
 # What `gpu-check` measures, most useful first, for as long as its time lasts. No paged optimizer: managed memory can
 # hang a card.
+skip_hopeless: false
 stop:
   min_s: 4
   max_s: 12

@@ -36,6 +36,8 @@ def _commands() -> dict[str, _Parser]:
         return parser
 
     command("run", "measuring", "measure a trial or a sweep (the default)", "settings", "presets", "json")
+    command("estimate", "estimating", "predict memory and speed, without a GPU", "settings", "presets", "json")
+    command("validate", "estimating", "print the estimator's errors on rows", "folder", "presets", "json")
     command("show", "rows", "print the rows in a folder", "folder", "json")
     command("doctor", "machine", "say what this machine can measure", "presets")
     check = command("gpu-check", "machine", "run the GPU tests and a spread of trials in 8 minutes", "settings")

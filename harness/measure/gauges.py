@@ -1,5 +1,6 @@
 """Memory, and all else that is read from a device: one gauge for a card, one for the CPU."""
 
+import gc
 import itertools
 import math
 import re
@@ -17,6 +18,7 @@ from harness.store.row import Flag
 Window = tuple[float, float]  # The measured steps, on time.monotonic().
 _OUT_OF_MEMORY = re.compile(r"out of memory|_STATUS_ALLOC_FAILED|can't allocate memory", re.IGNORECASE)
 _REQUEST = re.compile(r"tried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)", re.IGNORECASE)
+_MOST_OUTSIDE_ALLOCATOR = 3 * 2**30  # A context, kernels and NCCL take less.
 _UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 
 
@@ -38,8 +40,8 @@ def start_cuda() -> None:
 
 
 class CudaGauge:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, *, managed_memory: bool = False) -> None:
+        self._device, self._managed_memory = device, managed_memory
         self._monitor = Monitor(Card(str(torch.cuda.get_device_properties(device).uuid)))
         self._loaded_at = math.inf
         self._load: dict[str, Any] = {}
@@ -61,6 +63,7 @@ class CudaGauge:
         self._load = {f"load_{name}": value for name, value in self._allocator_peaks().items()}
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self._device)
+        self.sample()  # This waits for a poll under way, whose reading may be older than its time stamp.
         self._loaded_at = time.monotonic()
 
     def observe(self, step: Callable[[], object], resident_bytes: int) -> None:
@@ -85,7 +88,17 @@ class CudaGauge:
 
     def flags(self, window: Window | None) -> list[Flag]:
         slowdowns = self._monitor.slowdowns(*window) if window else []
-        return [flags.throttled(slowdowns)] * bool(slowdowns) + [flags.SHARED_CARD] * self._monitor.shared()
+        return [flags.throttled(slowdowns)] * bool(slowdowns) + [flags.SHARED_CARD] * (
+            self._monitor.shared() or self._unexplained()
+        )
+
+    def _unexplained(self) -> bool:
+        """A neighbour that the driver does not list shows as memory that the allocator cannot account for."""
+        if self._monitor.method != "card_less_baseline" or self._managed_memory:
+            return False
+        since = 0 if self._loaded_at == math.inf else self._loaded_at
+        outside = (self._monitor.peak_bytes(since, math.inf) or 0) - torch.cuda.max_memory_reserved(self._device)
+        return outside > _MOST_OUTSIDE_ALLOCATOR
 
     def _allocator_peaks(self) -> dict[str, Any]:
         return {
@@ -128,6 +141,7 @@ class CpuGauge:
 
 def profiled_peak_bytes(work: Callable[[], object]) -> int:
     """The most that `work` holds in CPU tensors at one time."""
+    gc.collect()  # Or older garbage might be released during the work, and be subtracted from it.
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         work()
     assert profile.kineto_results is not None

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 import time
 import traceback
 from typing import Any
@@ -28,6 +29,7 @@ from harness.workload.step import Phase, Training
 
 SCALER_SEARCH = 16  # The fp16 scaler starts at 2**16 and halves until gradients are finite. That is warm-up.
 LONG_STEP_S = 0.5  # Waiting for such a step to end costs it under 0.1%, and saves launching one too many.
+MOST_SCATTER = 0.1
 MOST_UNQUANTISED = 0.05  # Routers and convolutions stay as they are, and come to less.
 
 
@@ -40,7 +42,7 @@ def measure(job: Job, environment: Environment) -> Row:
             torch._C._accelerator_setAllocatorSettings(",".join(settings))
         start_cuda()
         device = torch.device("cuda", 0)
-        gauge = CudaGauge(device)
+        gauge = CudaGauge(device, managed_memory="paged" in job.trial.optimizer)
     environment = environment.model_copy(update={"cpu_threads": torch.get_num_threads()})
     run = Run(job, device, gauge)
     try:
@@ -72,6 +74,7 @@ class Run:
         self._laps: list[Lap] = []
         self._step_s: list[float] = []
         self._tokens: list[Tokens] = []
+        self._real_tokens: list[int] = []
 
     def load(self) -> None:
         announce("load")
@@ -86,7 +89,6 @@ class Run:
             "parameters": sum(map(census.size_of, model.parameters())),
             "trainable_parameters": sum(map(census.size_of, self._training.trainable)),
             "weight_bytes": census.weight_bytes(model),
-            "flops_per_token": census.flops_per_token(model, trial.seq_len),
         }
         if trial.method == "qlora" and (share := census.unquantised_share(model)) > MOST_UNQUANTISED:
             self.flags.append(flags.unquantised(share))
@@ -121,6 +123,7 @@ class Run:
         self._results[len(self._tokens)].copy_(result, non_blocking=True)
         self._clock.end_step()
         self._tokens.append(tokens)
+        self._real_tokens.append(tokens.real)
         wait = len(self._laps) < 2 or self._step_s[-1] > LONG_STEP_S
         laps = self._clock.finished(wait=wait)
         self._laps += laps
@@ -144,7 +147,7 @@ class Run:
             norms = self._results[: min(len(self._laps), SCALER_SEARCH), 1].tolist()
             # The first real update is warm-up too: it may create the optimizer's state.
             not_before = 1 + next((index for index, norm in enumerate(norms) if math.isfinite(norm)), len(norms))
-        return self._rule.first_measured(self._step_s, not_before)
+        return self._rule.first_measured(self._step_s, self._real_tokens, not_before)
 
     def _record(self, first: int) -> None:
         laps, measured = self._laps[first:], slice(first, len(self._laps))
@@ -159,9 +162,13 @@ class Run:
             "step_padded_tokens": [count.padded for count in tokens],
             "step_loss_tokens": [count.loss for count in tokens],
             "step_loss": [loss if math.isfinite(loss) else None for loss in losses],
+            "flops_per_token": census.flops_per_token(self._training.model, (n for c in tokens for n in c.lengths)),
             "optimizer_bytes": census.held_bytes(census.optimizer_state(self._training.optimizer)),
         }
-        if (margin := relative_margin(step_s)) and margin > self._rule.within:
+        margin = relative_margin(step_s, self._real_tokens[measured]) or 0
+        # Few steps, or a CPU's noise, are expected to leave a wide interval. There, only a wide scatter is a fault.
+        excused = self._rule.steps or self.device.type == "cpu"
+        if margin > self._rule.within and not (excused and _scatter(step_s, tokens) < MOST_SCATTER):
             self.flags.append(flags.unsteady(margin, self._rule.within))
         if not all(map(math.isfinite, losses)):
             self.flags.append(flags.LOSS_NOT_FINITE)
@@ -171,3 +178,8 @@ class Run:
     def _fingerprint(self) -> torch.Tensor:
         """A few values of each trainable tensor, gathered on the host so that the card's peak stays as it is."""
         return torch.cat([p.detach().flatten()[:256].cpu().float() for p in self._training.trainable]).nan_to_num()
+
+
+def _scatter(step_s: list[float], tokens: list[Tokens]) -> float:
+    each = [seconds / count.real for seconds, count in zip(step_s, tokens, strict=True)]
+    return statistics.pstdev(each) / statistics.fmean(each)

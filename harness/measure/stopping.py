@@ -52,7 +52,7 @@ class Rule:
             max_s=stop.max_s or max(max_s, min_s),
         )
 
-    def first_measured(self, step_s: Sequence[float], not_before: int = 0) -> int | None:
+    def first_measured(self, step_s: Sequence[float], tokens: Sequence[int], not_before: int = 0) -> int | None:
         """The index at which the measured steps start, if the run may end now."""
         count = len(step_s)
         if count <= _FEWEST or count <= (self.steps or 0):
@@ -71,5 +71,6 @@ class Rule:
         if len(measured) < self.min_steps or sum(measured) < self.min_s:
             return None
         # Stopping at the first narrow interval would favour lucky stretches, so it must have been narrow for a while.
-        margins = [relative_margin(measured[: math.ceil(share * len(measured))]) for share in (1, 0.8, 0.6)]
+        ends = [first + math.ceil(share * len(measured)) for share in (1, 0.8, 0.6)]
+        margins = [relative_margin(step_s[first:end], tokens[first:end]) for end in ends]
         return first if max(margin or 0 for margin in margins) <= self.within else None

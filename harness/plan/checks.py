@@ -12,8 +12,8 @@ from harness.trial.job import Job
 from harness.trial.settings import Trial
 
 _FLASH = {
-    "flash_attention_2": (8.0, "pip install flash-attn --no-build-isolation"),
-    "flash_attention_3": (9.0, "build flash-attn-3 from the hopper folder of Dao-AILab/flash-attention"),
+    "flash_attention_2": "pip install flash-attn --no-build-isolation",
+    "flash_attention_3": "build flash-attn-3 from the hopper folder of Dao-AILab/flash-attention",
 }
 _ELSEWHERE = "Use device=cpu to measure on the CPU, or dry_run=true to list the trials."
 
@@ -67,7 +67,7 @@ def place(job: Job, machine: Machine) -> Job:
     """`job` on the kind of device that it will use here. Nothing falls back in silence."""
     trial = job.trial
     if trial.device == "cpu" or (trial.device == "auto" and not machine.cards and not machine.driver_sees):
-        job = job.having(device="cpu", expandable_segments=False)
+        job = job.on_cpu()
         check_settings(job.trial)
         return job
     if not machine.cards:
@@ -78,17 +78,12 @@ def place(job: Job, machine: Machine) -> Job:
             "`python -m harness doctor` says how to mend it."
         )
     oldest = min(machine.cards, key=lambda card: card.capability)
-    if "bf16" in (trial.precision, trial.compute) and oldest.capability < 8:
-        raise BadInput(f"precision=bf16 would be emulated on a {oldest.environment.device}. Use precision=fp16.")
-    if trial.attention in _FLASH:
-        capability, remedy = _FLASH[trial.attention]
-        if oldest.capability < capability:
-            raise BadInput(f"attention={trial.attention} cannot run on a {oldest.environment.device}. Use sdpa.")
-        if problem := machine.attention.get(trial.attention):
-            raise BadInput(
-                f"attention={trial.attention} needs flash-attn ({problem}). Use attention=sdpa, or {remedy}."
-            )
-    return job.having(device="cuda")
+    if lack := trial.beyond(oldest.capability):
+        raise BadInput(f"A {oldest.environment.device} {lack}.")
+    if problem := machine.attention.get(trial.attention):
+        remedy = _FLASH[trial.attention]
+        raise BadInput(f"attention={trial.attention} needs flash-attn ({problem}). Use attention=sdpa, or {remedy}.")
+    return job.having(device="cuda", gpu=None)
 
 
 def _check_model(trial: Trial, anatomy: Anatomy) -> None:

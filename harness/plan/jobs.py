@@ -10,4 +10,4 @@ def jobs_of(sweep: Sweep) -> list[Job]:
     resolver = Resolver(sweep.presets)
     for trial in sweep.trials:
         check_settings(trial)
-    return distinct(map(resolver.resolve, sweep.trials))
+    return distinct(resolver.resolve(*request) for request in sweep.requests)

@@ -21,7 +21,7 @@ def distinct(jobs: Iterable[Job]) -> list[Job]:
     """Without the repeats that an idle setting makes, such as lora.rank=8,16 under method=full."""
     first: dict[object, Job] = {}
     for job in jobs:
-        first.setdefault(question(job), job)
+        first.setdefault((question(job), job.trial.gpu, job.maximise), job)
     return list(first.values())
 
 
@@ -33,6 +33,9 @@ class Ledger:
 
     def add(self, row: Row) -> None:
         self._rows[_question(row.trial_id, row.trial), row.environment.kind].append(row)
+
+    def skipped(self, job: Job, environment: Environment) -> Row | None:
+        return next((row for row in self._rows[question(job), environment.kind] if row.status == "skipped"), None)
 
     def answers(self, job: Job, environments: Iterable[Environment]) -> list[Row]:
         """The results that stand for `job`. A row with a passing fault stands only once a second try had one too."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra import compose, initialize_config_dir
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
@@ -22,16 +23,20 @@ from harness.plan.overrides import MAX_TRIALS, Grid, read_overrides
 from harness.trial.allocator import expandable_by_default
 from harness.trial.parse import fields_of, parse, require_known
 from harness.trial.presets import Presets, read_yaml
-from harness.trial.settings import Trial, flatten, nest, spell
+from harness.trial.settings import SMALLEST, Dimension, Trial, flatten, nest, spell
 
 Flat = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Sweep:
-    trials: list[Trial]
+    requests: list[tuple[Trial, Dimension | None]]  # Each trial, and which of its settings is `max`.
     options: Options
     presets: Presets
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [trial for trial, _ in self.requests]
 
 
 @dataclass(frozen=True)
@@ -77,13 +82,14 @@ def _read_sweep(name: str, presets: Presets, typed: Grid) -> _Part:
     if name not in sweeps:
         raise BadInput(f"+sweep={name} is not a sweep. {suggest(name, sweeps)}")
     path = sweeps[name]
-    read_yaml(path)  # For its plainer message on a syntax error.
+    if not read_yaml(path):
+        raise BadInput(f"{path} holds no settings.")
     try:
         with initialize_config_dir(str(path.parent.parent), version_base=None):
             # Naming the package here means that a file without `# @package _global_` works too.
             config = compose(overrides=[f"+sweep@_global_={name}"], return_hydra_config=True)
-    except (HydraException, OmegaConfBaseException) as error:
-        raise BadInput(f"Cannot read {path}: {first_line(error.__cause__ or error)}") from None
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise BadInput(f"Cannot read {path}: {' '.join(str(error).split())}") from None
     settings: Any = OmegaConf.to_container(config)
     params = settings.pop("hydra")["sweeper"]["params"] or {}
     listed = settings.pop("trials", None) or [{}]
@@ -102,9 +108,16 @@ def _options(site: Flat, parts: list[_Part]) -> Options:
     return parse(Options, _only(Options, given))
 
 
-def _trial(site: Flat, point: Flat, presets: Presets) -> Trial:
+def _trial(site: Flat, point: Flat, presets: Presets) -> tuple[Trial, Dimension | None]:
     recipe = presets.recipe(str((site | point).get("recipe", "stock")))
-    return parse(Trial, _only(Trial, site | recipe | point))
+    settings = _only(Trial, site | recipe | point)
+    open_ended = [dimension for dimension in SMALLEST if settings.get(dimension) == "max"]
+    if len(open_ended) > 1:
+        raise BadInput("Only one of seq_len and batch_size may be max.")
+    trial = parse(Trial, settings | {dimension: SMALLEST[dimension] for dimension in open_ended})
+    if trial.gpu and trial.gpu not in presets.cards:
+        raise BadInput(f"gpu={trial.gpu} is not a card. {suggest(trial.gpu, presets.cards)}")
+    return trial, next(iter(open_ended), None)
 
 
 def _only(kind: type[Trial | Options], flat: Flat) -> Flat:

@@ -15,7 +15,7 @@ _ALWAYS = ("model", "method", "seq_len", "batch_size")
 
 
 def gib(size: float | None) -> str:
-    return NOTHING if size is None else f"{size / 2**30:.{2 if size >= 2**30 else 4}f}"
+    return NOTHING if size is None else f"{size / 2**30:.{4 if 0 < size < 2**27 else 2}f}"
 
 
 def number(value: float | None, form: str = ",.0f") -> str:
@@ -65,8 +65,11 @@ def failure_note(row: Row, folder: Path) -> str:
     assert failure is not None
     cause = f"asked for {gib(failure.requested_bytes)} GiB" if failure.requested_bytes else failure.message
     log = f" (log: {folder / failure.log})" if failure.log and row.status != "oom" else ""
-    name = f"{trial.model} {trial.method} {trial.batch_size}×{trial.seq_len}"
-    return _printable(f"{name}: {row.status} in {failure.phase}: {cause}{log}")
+    return _printable(f"{name_of(trial)}: {row.status} in {failure.phase}: {cause}{log}")
+
+
+def name_of(trial: Trial) -> str:
+    return _printable(f"{trial.model} {trial.method} {trial.batch_size}×{trial.seq_len}")
 
 
 def _printable(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""How well a series of correlated step times pins down its mean."""
+"""How well a series of correlated step times pins down a rate."""
 
 from collections.abc import Sequence
 
@@ -6,8 +6,8 @@ import numpy as np
 from scipy.special import stdtrit
 
 
-def relative_margin(step_s: Sequence[float]) -> float | None:
-    """Half the width of the 95% interval of the mean, as a share of the mean. None for fewer than three steps.
+def relative_margin(step_s: Sequence[float], tokens: Sequence[int] = ()) -> float | None:
+    """Half the width of the 95% interval of the rate, as a share of the rate. None for fewer than three steps.
 
     The steps are taken as an AR(1) series, and count only as many as the independent steps that they are worth.
     """
@@ -16,7 +16,8 @@ def relative_margin(step_s: Sequence[float]) -> float | None:
         return None
     times = np.asarray(step_s)
     mean = float(times.sum()) / n
-    deviations = times - mean
+    # Against the time that each step's tokens take at the overall rate, so that uneven padding widens the interval.
+    deviations = times - (np.asarray(tokens) * (mean * n / sum(tokens)) if len(set(tokens)) > 1 else mean)
     squares = float(deviations @ deviations)
     if squares == 0:
         return 0.0

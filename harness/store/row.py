@@ -159,7 +159,7 @@ class Row(Record):
 
     @cached_property
     def margin(self) -> float | None:
-        return relative_margin(self.step_s)
+        return relative_margin(self.step_s, self.step_tokens)
 
     @computed_field
     @property

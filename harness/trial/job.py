@@ -12,7 +12,7 @@ from harness.errors import BadInput, suggest
 from harness.trial import hub
 from harness.trial.examples import read_examples
 from harness.trial.presets import Presets
-from harness.trial.settings import Trial
+from harness.trial.settings import Dimension, Trial
 
 WORKLOAD_VERSION = 1  # Raise it when the step changes, so that older rows no longer answer a trial.
 BYTES = "bytes"  # A tokenizer that needs no files: one token for each byte of UTF-8.
@@ -30,6 +30,11 @@ class Job(BaseModel, frozen=True):
     tokenizer: str | None = None
     data_path: Path | None = None
     data_digest: str | None = None
+    maximise: Dimension | None = None  # The setting that was `max`. The trial holds its smallest value.
+
+    @property
+    def is_padded(self) -> bool:
+        return self.trial.data != "synthetic" and not self.trial.packing
 
     @property
     def identity(self) -> str:
@@ -37,6 +42,10 @@ class Job(BaseModel, frozen=True):
 
     def having(self, **settings: Any) -> Self:
         return self.model_copy(update={"trial": self.trial.model_copy(update=settings)})
+
+    def on_cpu(self) -> Self:
+        """Without the settings that mean something only on a card."""
+        return self.having(device="cpu", gpu=None, expandable_segments=False)
 
 
 class Resolver:
@@ -50,10 +59,10 @@ class Resolver:
         self._code = functools.cache(hub.fetch_code)
         self._tokenizer = functools.cache(hub.fetch_tokenizer)
 
-    def resolve(self, trial: Trial) -> Job:
+    def resolve(self, trial: Trial, maximise: Dimension | None = None) -> Job:
         architecture, source = self._model(trial.model, trial.weights == "pretrained")
         if trial.data == "synthetic":
-            return Job(trial=trial, architecture=architecture, source=source)
+            return Job(trial=trial, architecture=architecture, source=source, maximise=maximise)
         path = Path(trial.data).expanduser().absolute()
         tokenizer = (source or BYTES) if trial.tokenizer == "auto" else _folder(trial.tokenizer) or trial.tokenizer
         return Job(
@@ -62,6 +71,7 @@ class Resolver:
             source=source,
             tokenizer=tokenizer,
             data_path=path,
+            maximise=maximise,
             data_digest=digest([self._examples(path), _tokenizer_identity(tokenizer)]),
         )
 

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from harness.errors import BadInput, suggest
-from harness.trial.settings import Settings, nest, spell
+from harness.trial.settings import Settings, flatten, nest, spell
 
 Parsed = TypeVar("Parsed", bound=Settings)
 
@@ -38,6 +38,10 @@ def require_known(keys: Iterable[str], known: Iterable[str]) -> None:
             raise BadInput(f"There is no setting {key}. {hint}")
 
 
+def changed(settings: Parsed, changes: dict[str, Any]) -> Parsed:
+    return parse(type(settings), flatten(settings.model_dump()) | changes)
+
+
 def parse(kind: type[Parsed], flat: dict[str, Any]) -> Parsed:
     try:
         return kind.model_validate(nest(flat))
@@ -48,6 +52,8 @@ def parse(kind: type[Parsed], flat: dict[str, Any]) -> Parsed:
     key = next((key for key in flat if f"{location}.".startswith(f"{key}.")), None)
     if key is None:
         raise BadInput(f"{reason}.")
-    if choices := choices_of(fields_of(kind)[key]):
+    if isinstance(flat[key], list) or "," in str(flat[key]):
+        reason = f"{reason}. In a sweep file, several values go under hydra.sweeper.params"
+    elif choices := choices_of(fields_of(kind)[key]):
         raise BadInput(f"{key}={spell(flat[key])} is not valid. {suggest(flat[key], choices)}")
     raise BadInput(f"{key}={spell(flat[key])} is not valid: {reason}.")

@@ -9,7 +9,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 Precision = Literal["bf16", "fp16", "fp32"]
-MAX_SEQ_LEN = 2**24
+Dimension = Literal["seq_len", "batch_size"]  # The settings that may be `max`.
+SMALLEST: dict[Dimension, int] = {"seq_len": 2, "batch_size": 1}
+MAX_BATCH_TOKENS = 2**24
 MAX_BATCH_SIZE = 2**16
 
 
@@ -71,8 +73,8 @@ class Trial(Settings):
     method: Literal["lora", "qlora", "full"] = "lora"
     lora: Lora = Lora()
     qlora: Qlora = Qlora()
-    seq_len: Whole = Field(2048, ge=2, le=MAX_SEQ_LEN, description="tokens in a sequence")
-    batch_size: Whole = Field(1, ge=1, le=MAX_BATCH_SIZE, description="sequences for each GPU and micro-batch")
+    seq_len: Whole = Field(2048, ge=2, le=MAX_BATCH_TOKENS, description="tokens in a sequence, or max")
+    batch_size: Whole = Field(1, ge=1, le=MAX_BATCH_SIZE, description="sequences for each GPU and micro-batch, or max")
     grad_accum: Whole = Field(1, ge=1, le=4096, description="micro-batches in an optimizer step")
     precision: Precision = "bf16"
     autocast: Literal["auto", "bf16", "fp16", "none"] = "auto"
@@ -85,6 +87,7 @@ class Trial(Settings):
     packing: bool = Field(False, description="join a file's examples into full sequences, instead of padding each")
     tokenizer: str = Field("auto", min_length=1, description="the model's own; or a Hub id, a folder, or bytes")
     device: Literal["cuda", "cpu", "auto"] = "cuda"
+    gpu: str | None = Field(None, description="the card to estimate for; unset, this machine's, or else h100-80gb")
     steps: Whole | None = Field(None, ge=1, le=100_000, description="measured steps; unset, until the rate is steady")
     stop: Stop = Stop()
 
@@ -98,8 +101,23 @@ class Trial(Settings):
         """The dtype of the large matrix products."""
         return self.autocast_to or self.precision
 
+    @property
+    def step_tokens(self) -> int:
+        """In an optimizer step, padding included."""
+        return self.batch_size * self.seq_len * self.grad_accum
+
+    def beyond(self, capability: float) -> str | None:
+        """What a card of this compute capability cannot do for the trial, and what to use instead."""
+        if "bf16" in (self.precision, self.compute) and capability < 8:
+            return "would only emulate bf16. Use precision=fp16"
+        if capability < {"flash_attention_2": 8, "flash_attention_3": 9}.get(self.attention, 0):
+            return f"cannot run attention={self.attention}. Use attention=sdpa"
+        return None
+
     @model_validator(mode="after")
     def _can_train(self) -> Self:
+        if self.batch_size * self.seq_len > MAX_BATCH_TOKENS:
+            raise ValueError(f"batch_size × seq_len is past the limit of {MAX_BATCH_TOKENS:,} tokens")
         if self.method == "full" and self.precision != "fp32" and self.autocast_to == "fp16":
             raise ValueError(
                 f"method=full with precision={self.precision} cannot train under fp16 autocast: the gradient scaler "
@@ -109,7 +127,18 @@ class Trial(Settings):
 
     def affecting_step(self) -> dict[str, Any]:
         """The settings that change the work done, where they differ from the defaults."""
-        idle = {"model", "trust_remote_code", "recipe", "data", "tokenizer", "device", "steps", "stop", "autocast"}
+        idle = {
+            "model",
+            "trust_remote_code",
+            "recipe",
+            "data",
+            "tokenizer",
+            "device",
+            "gpu",
+            "steps",
+            "stop",
+            "autocast",
+        }
         idle |= {"full": {"lora", "qlora"}, "lora": {"qlora"}, "qlora": set()}[self.method]
         if self.data == "synthetic":
             idle.add("packing")

@@ -21,15 +21,19 @@ _PLAIN_CHAT = "{% for message in messages %}{{ message.role }}: {{ message.conte
 
 @dataclass(frozen=True)
 class Tokens:
-    real: int = 0
-    padded: int = 0
-    loss: int = 0
+    lengths: list[int]  # Of each sequence, without its padding.
+    padded: int
+    loss: int
+
+    @property
+    def real(self) -> int:
+        return sum(self.lengths)
 
     @classmethod
     def of(cls, batches: list[Batch]) -> Self:
         """Counted from the mask, because the pad id may be a real token's too. No first token is predicted."""
         return cls(
-            real=sum(int(batch["attention_mask"].sum()) for batch in batches),
+            lengths=[length for batch in batches for length in batch["attention_mask"].sum(1).tolist()],
             padded=sum(batch["input_ids"].numel() for batch in batches),
             loss=sum(int((batch["labels"][:, 1:] != IGNORED).sum()) for batch in batches),
         )
@@ -59,6 +63,11 @@ def tokenise(job: Job, vocab_size: int) -> list[list[int]]:
             f"{vocab_size} tokens. Name the model's own tokenizer, or tokenizer=bytes."
         )
     return examples
+
+
+def real_share(job: Job, vocab_size: int) -> float:
+    """The share of a padded job's tokens that are not padding."""
+    return float(np.minimum(list(map(len, tokenise(job, vocab_size))), job.trial.seq_len).mean() / job.trial.seq_len)
 
 
 def _load_tokenizer(job: Job) -> Any:

@@ -43,8 +43,8 @@ def unquantised_share(model: Model) -> float:
     return plain / max(sum(map(size_of, frozen)), 1)
 
 
-def flops_per_token(model: Model, seq_len: int) -> float:
-    """The useful FLOPs of training on one token. Recomputation is not useful, and neither is masked attention."""
+def flops_per_token(model: Model, lengths: Iterable[int]) -> float:
+    """The useful FLOPs for a token of sequences of these lengths. Recomputation and masked attention are not."""
     config = model.config.get_text_config()
     flops = 0.0
     for module, weight in _matrices(model):
@@ -57,7 +57,9 @@ def flops_per_token(model: Model, seq_len: int) -> float:
     if heads := getattr(config, "num_attention_heads", None):
         width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
         # For each key that a query sees: two products forward and four backward, of a multiply and an add each.
-        flops += sum(12 * width * keys_seen(seq_len, window) for window in _windows(config))
+        tokens = {length: length * count for length, count in Counter(lengths).items()}
+        keys = sum(count * keys_seen(length, window) for length, count in tokens.items() for window in _windows(config))
+        flops += 12 * width * keys / sum(tokens.values())
     return flops
 
 

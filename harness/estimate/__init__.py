@@ -1,0 +1,1 @@
+"""Predicts memory and speed by running the workload on tensors without data."""

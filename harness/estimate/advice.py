@@ -1,0 +1,95 @@
+"""The questions that take several estimates: how large, on which card, and what to change."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel
+
+from harness.estimate.estimator import Estimate, Estimator
+from harness.estimate.footprint import prepare
+from harness.estimate.limit import ceiling, largest
+from harness.estimate.target import Target
+from harness.estimate.trace import Untraceable
+from harness.trial.job import Job
+from harness.trial.parse import changed
+from harness.trial.settings import SMALLEST, Dimension, Trial
+
+Settings = dict[str, Any]
+
+
+class Change(BaseModel, frozen=True):
+    settings: Settings
+    least_capacity_bytes: int
+    marginal: bool
+    speed_ratio: float  # Its tokens/s over those of the job as it was, had that fitted.
+
+
+def maximised(estimator: Estimator, job: Job, target: Target, dimension: Dimension, max_seq_len: int | None) -> Job:
+    """`job` at the largest size that fits, or at the smallest if none does."""
+
+    def load(size: int) -> float:
+        estimate = estimator.estimate(job.having(**{dimension: size}), target)
+        share = estimate.least_capacity_bytes / estimate.capacity_bytes
+        return min(share, 1) if estimate.fits else share
+
+    size = largest(load, SMALLEST[dimension], ceiling(job.trial, dimension, max_seq_len))
+    return job.having(**{dimension: size or SMALLEST[dimension]})
+
+
+def smallest_card(estimate: Estimate, cards: list[Target]) -> str | None:
+    """The card with the least memory that holds the job without being marginal, or else at all."""
+    able = [card for card in cards if not card.lacks(estimate.trial) and (estimate.fits or card.name != estimate.on)]
+    for need in (estimate.intervals["least_capacity_bytes"][1], estimate.least_capacity_bytes):
+        if roomy := [card for card in able if card.capacity_bytes >= need]:
+            return min(roomy, key=lambda card: card.capacity_bytes).name
+    return None
+
+
+def changes_to_fit(estimator: Estimator, job: Job, target: Target, attention: list[str]) -> list[Change]:
+    """Each single change that is enough, fastest first. Failing that, the fewest of them together."""
+    before = estimator.estimate(job, target)
+
+    def under(settings: Settings) -> Job:
+        return job.model_copy(update={"trial": changed(job.trial, settings)})
+
+    def tried(settings: Settings) -> Change | None:
+        with contextlib.suppress(Untraceable):
+            if (after := estimator.estimate(under(settings), target)).fits:
+                ratio, least = after.tokens_per_s / before.tokens_per_s, after.least_capacity_bytes
+                return Change(settings=settings, least_capacity_bytes=least, marginal=after.marginal, speed_ratio=ratio)
+        return None
+
+    singles = list(_savings(job.trial, target, attention))
+    prepare((under(settings), target) for settings in singles)
+    if enough := list(filter(None, map(tried, singles))):
+        return sorted(enough, key=lambda change: -change.speed_ratio)
+    together: Settings = {}
+    while saving := next(_savings(under(together).trial, target, attention), None):
+        together = together | saving
+        if found := tried(together):
+            for key in list(together):  # A later saving may have made an earlier one needless.
+                fewer = {other: value for other, value in found.settings.items() if other != key}
+                found = (key not in ("batch_size", "grad_accum") and tried(fewer)) or found
+            return [found]
+    return []
+
+
+def _savings(trial: Trial, target: Target, attention: list[str]) -> Iterator[Settings]:
+    """Changes that save memory, starting with those that alter the training least."""
+    if trial.batch_size > 1 and trial.batch_size * trial.grad_accum <= 4096:
+        yield {"batch_size": 1, "grad_accum": trial.batch_size * trial.grad_accum}
+    if not trial.checkpointing:
+        yield {"checkpointing": True}
+    if trial.attention == "eager" and "sdpa" in attention:
+        yield {"attention": "sdpa"}
+    if target.is_gpu and not trial.expandable_segments:
+        yield {"expandable_segments": True}
+    if trial.precision == "fp32" and target.backend == "cuda":
+        yield {"precision": "bf16", "autocast": "auto"}
+    if trial.method == "qlora" and trial.qlora.upcast:
+        yield {"qlora.upcast": False}
+    if trial.method == "full" and "8bit" not in trial.optimizer:
+        yield {"optimizer": "adamw_8bit"}
+    if trial.method != "qlora":
+        yield {"method": "lora"} if trial.method == "full" else {"method": "qlora", "qlora.upcast": False}

@@ -1,0 +1,77 @@
+"""What one operation costs: its FLOPs, the bytes that it moves, and the scratch memory inside its kernel."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from harness.estimate.trace import Unit
+
+
+class Cost(NamedTuple):
+    unit: Unit
+    flops: float
+    bytes: float
+    scratch: tuple[int, ...] = ()
+
+
+# The places of the two matrices among the arguments.
+_PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "_grouped_mm": (0, 1)}
+_LOOK_UPS = ("embedding", "index", "index_select", "gather", "nll_loss_forward")  # They read only what they return.
+_FILLS = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "nll_loss_backward")
+
+
+def cost_of(func: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor] | None) -> Cost | None:
+    """None where no kernel is launched. `outputs` is None for an operation that writes to its first argument."""
+    name = func._schema.name.partition("::")[2]
+    if "empty" in name:
+        return None
+    read = _bytes([args, kwargs])
+    written = _bytes(args[0] if outputs is None else outputs)
+    if name.rstrip("_") in _PRODUCTS:
+        left, right = (args[place] for place in _PRODUCTS[name.rstrip("_")])
+        return Cost(_matmul_unit(left), 2 * left.numel() * right.shape[-1], read + written)
+    if name == "gemm_4bit":
+        # bitsandbytes 0.51, backends/cuda/ops.py, _dequant_linear_fallback: the scales twice in fp32, then the whole
+        # matrix. Up to 1,536 tokens it may use a fused kernel that needs neither.
+        inputs, shape, block = args[0], args[2], args[4]
+        matrix, scales = math.prod(shape) * inputs.element_size(), 4 * math.ceil(math.prod(shape) / block)
+        moved = read + written + 2 * matrix
+        return Cost(_matmul_unit(inputs), 2 * inputs.numel() * shape[0], moved, (scales, scales, matrix))
+    if name.startswith("_scaled_dot_product"):  # The CPU's kernel; cuda.py stands in for CUDA's.
+        backward = name.endswith("backward")
+        query = args[backward]
+        return attention_cost(query, query.shape[-2] / 2, backward=backward)
+    if name == "copy_" or name in _FILLS:
+        return Cost("memory", 0, read if name == "copy_" else written)
+    return Cost("memory", 0, 2 * written if name in _LOOK_UPS else read + written)
+
+
+def attention_cost(query: torch.Tensor, keys_seen: float, *, backward: bool) -> Cost:
+    """A fused kernel makes two products forward, and five backward, since it computes the scores again."""
+    unit: Unit = "matmul_fp32" if query.dtype == torch.float32 else "attention"
+    products, tensors = (5, 10) if backward else (2, 4)
+    return Cost(unit, products * 2 * query.numel() * keys_seen, tensors * query.nbytes)
+
+
+def _matmul_unit(matrix: torch.Tensor) -> Unit:
+    return "matmul_fp32" if matrix.dtype == torch.float32 else "matmul"  # TF32 is off by default.
+
+
+def _bytes(values: Any) -> int:
+    """A broadcast dimension is read once."""
+    tensors = [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+    return sum(
+        t.element_size() * math.prod(n for n, step in zip(t.shape, t.stride(), strict=True) if step) for t in tensors
+    )
+
+
+def _grouped_mm(left: torch.Tensor, right: torch.Tensor, offs: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    """torch's own rule refuses fp32, which its kernels take."""
+    groups = (len(offs),) if right.ndim == 2 else ()
+    return left.new_empty((*groups, left.shape[0], right.shape[-1]))
+
+
+SHAPE_RULES: dict[str, Callable[..., Any]] = {"aten::_grouped_mm": _grouped_mm}

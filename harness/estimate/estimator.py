@@ -1,0 +1,165 @@
+"""An estimate: a footprint, corrected by the rows of its kind of device, or a measurement where there is one."""
+
+import math
+import statistics
+from collections import defaultdict
+from typing import Literal
+
+from pydantic import BaseModel, computed_field
+
+from harness.estimate.calibration import Calibration
+from harness.estimate.evidence import FIGURES, Observation
+from harness.estimate.footprint import Footprint, footprint
+from harness.estimate.target import Target
+from harness.trial.job import Job
+from harness.trial.settings import Trial
+
+Range = tuple[float, float]
+PARTS = ("weights", "activations", "logits", "gradients", "optimizer")
+_Z = 1.96
+
+
+class Estimate(BaseModel, frozen=True):
+    trial: Trial
+    on: str  # The card's preset, or the CPU's name.
+    peak_allocated_bytes: int
+    peak_reserved_bytes: int | None
+    peak_device_bytes: int | None
+    least_capacity_bytes: int
+    capacity_bytes: int
+    tokens_per_s: float
+    intervals: dict[str, Range]  # 95%, for each of the figures above.
+    measured: list[str]  # The figures that come from rows of this very job.
+    fits: bool
+    marginal: bool
+    breakdown: dict[str, int]
+    basis: str
+
+    @computed_field
+    @property
+    def verdict(self) -> Literal["fits", "marginal", "too large"]:
+        return "marginal" if self.marginal else "fits" if self.fits else "too large"
+
+
+class Estimator:
+    def __init__(self, evidence: list[Observation], *, answers: bool = True) -> None:
+        """With `answers` off, a job's own rows calibrate like any others and never stand in for the estimate."""
+        self._evidence = evidence
+        self._calibrations: dict[object, Calibration] = {}
+        self._rows_of: dict[object, list[Observation]] = defaultdict(list)
+        self._ran_out: dict[object, list[Trial]] = defaultdict(list)
+        for seen in evidence if answers else ():
+            if seen.is_current and seen.ran_out:
+                self._ran_out[_family(seen.job), seen.target.name].append(seen.job.trial)
+            elif seen.is_current and seen.row:
+                self._rows_of[seen.row.trial_id, seen.target.name].append(seen)
+
+    def calibration(self, target: Target, expandable: bool) -> Calibration:
+        key = target.name, expandable
+        if key not in self._calibrations:
+            self._calibrations[key] = Calibration.of(target, self._evidence, expandable=expandable)
+        return self._calibrations[key]
+
+    def estimate(self, job: Job, target: Target, real_share: float = 1) -> Estimate:
+        """`real_share` of the job's tokens are not padding."""
+        trial, traced = job.trial, footprint(job, target)
+        calibration = self.calibration(target, trial.expandable_segments)
+        figures = _predict(traced, calibration, target, trial.step_tokens * real_share)
+        least, (low, high) = figures["least_capacity_bytes"]
+        fits, marginal = least <= calibration.capacity_bytes, low <= calibration.capacity_bytes < high
+        basis = _basis(calibration, target)
+
+        rows = self._rows_of.get((job.identity, target.name), [])
+        measured = _measured(rows)
+        figures |= measured
+        if rows:
+            fits, marginal = True, False
+            least = min(least, figures["peak_device_bytes" if target.is_gpu else "peak_allocated_bytes"][0])
+            figures["least_capacity_bytes"] = least, (min(low, least), min(high, calibration.capacity_bytes))
+            rest = "" if {"tokens_per_s", "peak_allocated_bytes"} <= measured.keys() else f" What they spoil: {basis}"
+            basis = f"Measured: {len(rows)} row(s) of this job on {target.name}.{rest}"
+        elif bound := self._smaller_that_ran_out(job, target):
+            fits, marginal, least = False, False, max(least, calibration.capacity_bytes + 1)
+            figures["least_capacity_bytes"] = least, (max(low, calibration.capacity_bytes), max(high, least))
+            basis = f"Measured: it ran out of memory at {bound.batch_size} × {bound.seq_len} tokens. {basis}"
+
+        sizes = {name: round(value) for name, (value, _) in figures.items() if name.endswith("bytes")}
+        return Estimate(
+            trial=trial,
+            on=target.name,
+            peak_allocated_bytes=sizes["peak_allocated_bytes"],
+            peak_reserved_bytes=sizes.get("peak_reserved_bytes"),
+            peak_device_bytes=sizes.get("peak_device_bytes"),
+            least_capacity_bytes=sizes["least_capacity_bytes"],
+            capacity_bytes=calibration.capacity_bytes,
+            tokens_per_s=figures["tokens_per_s"][0],
+            intervals={name: interval for name, (_, interval) in figures.items()},
+            measured=list(measured),
+            fits=fits,
+            marginal=marginal,
+            breakdown=_breakdown(traced, sizes),
+            basis=basis,
+        )
+
+    def _smaller_that_ran_out(self, job: Job, target: Target) -> Trial | None:
+        trial, failed = job.trial, self._ran_out.get((_family(job), target.name), [])
+        return next((t for t in failed if t.seq_len <= trial.seq_len and t.batch_size <= trial.batch_size), None)
+
+
+def _family(job: Job) -> str:
+    """The same for jobs that differ only in the size of a micro-batch."""
+    return job.having(seq_len=2, batch_size=1).identity
+
+
+def _predict(traced: Footprint, fit: Calibration, target: Target, tokens: float) -> dict[str, tuple[float, Range]]:
+    def around(value: float, spread: float, plus: float = 0, plus_spread: float = 0) -> tuple[float, Range]:
+        low, high = (value * math.exp(z * spread) + plus + z * plus_spread for z in (-_Z, _Z))
+        return value + plus, (low, high)
+
+    allocated = traced.allocated * math.exp(fit.allocated.value)
+    step_s, speed_spread = fit.speed.predict(traced.work, target)
+    # How tightly blocks pack under pressure is less sure than their sum.
+    packing_spread = math.hypot(fit.allocated.spread, (1 - traced.allocated / traced.least) / 4)
+    least = traced.least * math.exp(fit.allocated.value)
+    figures = {
+        "peak_allocated_bytes": around(allocated, fit.allocated.spread),
+        "least_capacity_bytes": around(least, packing_spread, *fit.context),
+        "tokens_per_s": around(tokens / step_s, speed_spread),
+    }
+    if target.is_gpu:
+        room = max(fit.capacity_bytes - fit.context.value, least)
+        reserved = min(max(traced.reserved * math.exp(fit.reserved.value), allocated), room)
+        outside = fit.context.value + min(traced.managed, room - reserved)  # Managed memory gives way under pressure.
+        figures["peak_reserved_bytes"] = around(reserved, fit.reserved.spread)
+        figures["peak_device_bytes"] = around(reserved, fit.reserved.spread, outside, fit.context.spread)
+    return figures
+
+
+def _measured(rows: list[Observation]) -> dict[str, tuple[float, Range]]:
+    """Each figure's median over `rows`, and the range that they span."""
+    figures = {}
+    for name in FIGURES:
+        if sound := [seen.row for seen in rows if seen.row and name in seen.figures]:
+            values = [getattr(row, name) for row in sound]
+            ends = [end for row in sound if name == "tokens_per_s" for end in row.tokens_per_s_within_run_95 or ()]
+            figures[name] = statistics.median(values), (min(values + ends), max(values + ends))
+    return figures
+
+
+def _breakdown(traced: Footprint, sizes: dict[str, int]) -> dict[str, int]:
+    """It adds up to the NVML peak, or on a CPU to the allocated one."""
+    allocated = sizes["peak_allocated_bytes"]
+    reserved = sizes.get("peak_reserved_bytes", allocated)
+    scale = allocated / traced.allocated
+    parts = {str(part): int(traced.parts.get(part, 0) * scale) for part in PARTS}  # type: ignore[call-overload]
+    parts["cache"] = reserved - allocated
+    return parts | {"overhead": sizes.get("peak_device_bytes", reserved) - sum(parts.values())}
+
+
+def _basis(fit: Calibration, target: Target) -> str:
+    if not fit.memory_rows and not fit.speed_rows and not fit.published_rows:
+        return f"No rows for {target.name}: a trace and assumed efficiencies alone, so the intervals are wide."
+    memory = f"corrected by {fit.memory_rows} row(s)" if fit.memory_rows else "with no rows to correct it"
+    counts = {"of ours": fit.speed_rows, "published by others": fit.published_rows}
+    speed = " and ".join(f"{count} row(s) {whose}" for whose, count in counts.items() if count) or "no rows"
+    return f"On {target.name}, memory is a trace {memory}; speed is fitted to {speed}."

@@ -1,0 +1,147 @@
+"""What a job takes of a device before any row corrects it: its trace, replayed through the allocator."""
+
+import contextlib
+import itertools
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
+from pydantic import BaseModel
+
+from harness import cache
+from harness.errors import BadInput
+from harness.estimate.allocator import Allocator, OutOfMemory
+from harness.estimate.target import CONTEXT_BYTES, Target
+from harness.estimate.trace import Part, Trace, Untraceable, Work
+from harness.process import isolate
+from harness.trial.job import Job, digest
+
+RESOLUTION = 0.01  # Of the least capacity.
+MOST_HELPERS = 8
+
+
+class Footprint(BaseModel, frozen=True):
+    allocated: int
+    reserved: int  # On this device; or, if the job does not fit there, on the smallest where it does.
+    least: int  # The least that the allocator must be able to reserve.
+    managed: int
+    parts: dict[Part, int]  # At the allocated peak.
+    work: list[Work]
+
+
+def trace_key(job: Job, target: Target) -> str:
+    return digest([_as_traced(job).identity, job.is_padded, target.backend])
+
+
+def cached_footprint(job: Job, target: Target) -> Footprint | None:
+    return cache.recall(Footprint, _question(job, target))
+
+
+def footprint(job: Job, target: Target, cancel: Event | None = None) -> Footprint:
+    if found := cached_footprint(job, target):
+        return found
+    trace = _trace(job, target, cancel)
+    parts = _parts_at_peak(trace)
+    if target.is_gpu:
+        allocator, least = _squeeze(trace, target, job.trial.expandable_segments)
+        allocated, reserved = allocator.peak_allocated, allocator.peak_reserved
+    else:
+        allocated = reserved = least = sum(parts.values())
+    found = Footprint(
+        allocated=allocated, reserved=reserved, least=least, managed=trace.managed_bytes, parts=parts, work=trace.work
+    )
+    return cache.keep(_question(job, target), found)
+
+
+def prepare(pairs: Iterable[tuple[Job, Target]]) -> None:
+    """Trace what is not cached yet, on several cores."""
+    unknown = {trace_key(*pair): pair for pair in pairs if not cached_footprint(*pair)}
+    if len(unknown) < 2:
+        return
+    from tqdm import tqdm
+
+    def one(pair: tuple[Job, Target]) -> None:
+        with contextlib.suppress(Untraceable):  # Whoever asks for this footprint will be told.
+            footprint(*pair, cancel)
+
+    cancel = Event()
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_HELPERS)) as pool:
+        try:
+            list(tqdm(pool.map(one, unknown.values()), "tracing", len(unknown), unit="job", leave=False, disable=None))
+        finally:
+            cancel.set()
+            pool.shutdown(cancel_futures=True)
+
+
+def _question(job: Job, target: Target) -> object:
+    return trace_key(job, target), job.trial.expandable_segments, target.capacity_bytes, target.workspace_bytes
+
+
+def _as_traced(job: Job) -> Job:
+    """Without what makes no difference to a trace."""
+    lora = job.trial.lora.model_copy(update={"alpha": 32})
+    plain = job.having(weights="random", data="synthetic", expandable_segments=False, lora=lora)
+    return plain.model_copy(update={"data_path": None, "data_digest": None})
+
+
+def _trace(job: Job, target: Target, cancel: Event | None) -> Trace:
+    key = trace_key(job, target)
+    if found := cache.recall(Trace, key):
+        return found
+    arguments = _as_traced(job), target.backend, job.is_padded
+    outcome = isolate("harness.estimate.tracing:trace", *arguments, timeout_s=900, cancel=cancel)
+    if outcome.end == "refused":
+        raise BadInput(outcome.value)
+    if outcome.end != "returned":
+        reason = str(outcome.value).removeprefix("Untraceable: ")
+        remedy = " It can still be measured." if reason != outcome.value else ""
+        raise Untraceable(f"model={job.trial.model} cannot be traced: {reason.rstrip('.')}.{remedy}")
+    trace: Trace = outcome.value
+    return cache.keep(key, trace)
+
+
+def _parts_at_peak(trace: Trace) -> dict[Part, int]:
+    events, sizes = [*trace.load, *trace.step, *trace.later_step()], trace.sizes
+    held = list(itertools.accumulate(sizes[event] if event >= 0 else -sizes[~event] for event in events))
+    peak = held.index(max(held[len(trace.load) :]), len(trace.load))
+    parts: Counter[Part] = Counter()
+    for event in events[: peak + 1]:
+        parts[trace.parts[max(event, ~event)]] += sizes[event] if event >= 0 else -sizes[~event]
+    return dict(parts)
+
+
+def _squeeze(trace: Trace, target: Target, expandable: bool) -> tuple[Allocator, int]:
+    """The allocator after the job has run on `target`, and the least room in which it runs."""
+    later = trace.later_step()
+
+    def replay(room: float) -> Allocator | None:
+        allocator = Allocator(room, expandable=expandable)
+        try:
+            allocator.play(trace.load, trace.sizes)
+            loading = allocator.peak_reserved
+            allocator.empty_cache()
+            allocator.reset_peaks()
+            for handle in (-1, -2):  # The main thread's, and autograd's.
+                allocator.take(handle, target.workspace_bytes)
+            allocator.play([*trace.step, *later], trace.sizes)
+        except OutOfMemory:
+            return None
+        enough.append(max(loading, allocator.peak_reserved))
+        return allocator
+
+    enough: list[int] = []
+    room = target.capacity_bytes - CONTEXT_BYTES
+    on_target = replay(room)
+    tightest = on_target or replay(math.inf)
+    assert tightest is not None
+    too_little = max(tightest.peak_allocated, 0 if on_target else room)
+    while enough[-1] > too_little * (1 + RESOLUTION):
+        middle = (too_little + enough[-1]) // 2
+        if tighter := replay(middle):
+            tightest = tighter
+        else:
+            too_little = middle
+    return on_target or tightest, enough[-1] if on_target else max(enough[-1], room + 1)

@@ -1,0 +1,223 @@
+"""Runs torch code on hollow tensors, and records each allocation, release and kernel launch.
+
+A hollow tensor is a plain CPU tensor whose storage has a size and an address that leads nowhere. Libraries take their
+ordinary paths with it, which they do not with fake or meta tensors, and views cost nothing. No kernel ever runs on one:
+an operation's outputs follow from its meta kernel, once for each distinct set of arguments. Small tensors that derive
+only from the batch, such as masks and positions, are really computed, so that branches on them go the right way.
+"""
+
+import functools
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from harness.errors import first_line
+from harness.estimate.costs import SHAPE_RULES, Cost, cost_of
+from harness.estimate.trace import Untraceable
+
+NOWHERE = 1 << 62  # No process maps this address, so code that reads the data behind our back crashes.
+MOST_REAL_FLOATS = 1024
+_CPU = torch.device("cpu")
+_ALIASES = ("aten::_unsafe_view", "aten::lift_fresh")
+# The gradient scaler reads what these write. A trace takes the gradients to be finite.
+_LEAVE_KNOWN = ("aten::_amp_foreach_non_finite_check_and_unscale_",)
+
+
+class Layout(NamedTuple):
+    shape: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    nbytes: int
+
+
+class Plan(NamedTuple):
+    outputs: Any  # The operation's result, with a Layout in place of each tensor.
+    cost: Cost | None
+    small: bool
+    on_meta: bool
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, most_real_integers: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.events: list[int] = []
+        self.sizes: list[int] = []
+        self.widths: list[int] = []  # The last dimension of the tensor that each block was made for.
+        self.launches: list[Cost] = []
+        self._most_real_integers = most_real_integers
+        self._blocks: dict[int, tuple[int, object]] = {}  # By storage: its block, and the reference that watches it.
+        self._unknown: weakref.WeakSet[Any] = weakref.WeakSet()  # Real storages that hollow tensors were written to.
+        self._plans: dict[object, Plan] = {}
+        self._handlers: dict[object, Callable[..., Any]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled here, and the guard against it costs every call.
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        def guarded(name: str) -> Any:
+            read = getattr(torch.Tensor, name)
+
+            def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+                if not self._is_known(tensor):
+                    raise Untraceable(f"Tensor.{name}() reads values that only a real run has")
+                return read(tensor, *args, **kwargs)
+
+            return patch.object(torch.Tensor, name, method)
+
+        with guarded("tolist"), guarded("numpy"), self:  # These two read memory without asking the dispatcher.
+            yield
+
+    def block_of(self, tensor: torch.Tensor) -> int | None:
+        return self._blocks.get(tensor.untyped_storage()._cdata, (None,))[0]
+
+    def take_launches(self) -> Counter[Cost]:
+        launches, self.launches = Counter(self.launches), []
+        return launches
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        handler = self._handlers.get(func) or self._handlers.setdefault(func, self._handler(func))
+        return handler(*args, **kwargs) if kwargs else handler(*args)
+
+    def _handler(self, func: Any) -> Callable[..., Any]:
+        schema = func._schema
+        if (
+            func.is_view
+            or schema.name in _ALIASES
+            or torch.Tag.inplace_view in func.tags
+            or func.namespace == "profiler"
+        ):
+            return functools.partial(self._literal, func) if schema.name == "aten::lift_fresh" else func._op
+        return functools.partial(self._mutate if schema.is_mutable else self._compute, func)
+
+    def _literal(self, func: Any, tensor: torch.Tensor) -> torch.Tensor:
+        """torch.tensor(...) has made `tensor`. One from NumPy is the host's, and no allocator's."""
+        if not tensor.is_meta and tensor.untyped_storage().resizable():
+            self._watch(tensor)
+        return tensor
+
+    def _compute(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        tensors: list[torch.Tensor] = []
+        key = func, _signature(args, tensors), _signature(kwargs.items(), tensors) if kwargs else None
+        known = all(map(self._is_known, tensors))
+        if (plan := self._plans.get(key)) is None:
+            plan = self._plans[key] = self._plan(func, args, kwargs, tensors)
+        if plan.on_meta:
+            return _each(plan.outputs, lambda o: torch.empty_strided(o.shape, o.stride, dtype=o.dtype, device="meta"))
+        if plan.cost:
+            self.launches.append(plan.cost)
+        if known and plan.small:
+            result = func(*args, **kwargs)
+            for tensor in tree_leaves(result):
+                if isinstance(tensor, torch.Tensor):
+                    self._watch(tensor)
+            return result
+        if isinstance(plan.outputs, str):
+            raise Untraceable(f"{func} needs the values in its input, which only a real run has ({plan.outputs})")
+        if not (plan.cost and plan.cost.scratch):
+            return _each(plan.outputs, self._hollow)
+        scratch = [self._take(size, 0) for size in plan.cost.scratch]
+        result = _each(plan.outputs, self._hollow)
+        self.events += [~block for block in scratch]
+        return result
+
+    def _mutate(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        schema, tensors = func._schema, list[torch.Tensor]()
+        key = func, _signature(args, tensors), _signature(kwargs.items(), tensors) if kwargs else None
+        if (plan := self._plans.get(key)) is None:
+            plan = self._plans[key] = Plan(None, cost_of(func, args, kwargs, None), False, False)
+        if plan.cost:
+            self.launches.append(plan.cost)
+        if all(map(self._is_known, tensors)):
+            return func(*args, **kwargs)
+        given = [*args, *(kwargs.get(argument.name) for argument in schema.arguments[len(args) :])]
+        written = [value for value, a in zip(given, schema.arguments, strict=True) if a.alias_info and a.is_write]
+        if schema.name not in _LEAVE_KNOWN:
+            for tensor in tree_leaves(written):
+                if tensor is not None and self._is_known(tensor):
+                    self._unknown.add(tensor.untyped_storage())
+        if len(schema.returns) > len(written) or any(result.alias_info is None for result in schema.returns):
+            raise Untraceable(f"{func} both changes its input and makes new tensors")
+        return None if not schema.returns else written[0] if len(schema.returns) == 1 else tuple(written)
+
+    def _plan(self, func: Any, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Plan:
+        device = kwargs.get("device") or (tensors[0].device if tensors else _CPU)
+        meta_args, meta_kwargs = tree_map_only(torch.Tensor, _as_meta, (args, kwargs))
+        if any(argument.name == "device" for argument in func._schema.arguments):
+            meta_kwargs = meta_kwargs | {"device": torch.device("meta")}
+        try:
+            result = SHAPE_RULES.get(func._schema.name, func)(*meta_args, **meta_kwargs)
+        except (RuntimeError, NotImplementedError) as error:
+            return Plan(first_line(error), None, True, False)
+        made = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        limits = [MOST_REAL_FLOATS if tensor.is_floating_point() else self._most_real_integers for tensor in made]
+        small = all(tensor.numel() <= limit for tensor, limit in zip(made, limits, strict=True))
+        layouts = tree_map_only(
+            torch.Tensor, lambda t: Layout(t.shape, t.stride(), t.dtype, t.untyped_storage().nbytes()), result
+        )
+        uninitialised = "empty" in func._schema.name
+        return Plan(layouts, cost_of(func, args, kwargs, made), small and not uninitialised, device.type == "meta")
+
+    def _is_known(self, tensor: torch.Tensor) -> bool:
+        return tensor.data_ptr() < NOWHERE and not tensor.is_meta and tensor.untyped_storage() not in self._unknown
+
+    def _hollow(self, layout: Layout) -> torch.Tensor:
+        storage = torch._C._construct_storage_from_data_pointer(NOWHERE, _CPU, layout.nbytes)
+        tensor = torch.empty(0, dtype=layout.dtype, device=_CPU).set_(storage, 0, layout.shape, layout.stride)
+        self._follow(storage, layout.nbytes, layout.shape)
+        return tensor
+
+    def _watch(self, tensor: torch.Tensor) -> None:
+        storage = tensor.untyped_storage()
+        if storage._cdata not in self._blocks:
+            self._follow(storage, storage.nbytes(), tensor.shape)
+
+    def _follow(self, storage: Any, size: int, shape: torch.Size) -> None:
+        if size:
+            key = storage._cdata
+            release = weakref.ref(storage, lambda _: self._release(key))
+            self._blocks[key] = self._take(size, shape[-1] if shape else 0), release
+
+    def _take(self, size: int, width: int) -> int:
+        block = len(self.sizes)
+        self.sizes.append(size)
+        self.widths.append(width)
+        self.events.append(block)
+        return block
+
+    def _release(self, key: int) -> None:
+        self.events.append(~self._blocks.pop(key)[0])
+
+
+def _signature(values: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
+    """All of `values` that an output's layout can depend on. The tensors among them are added to `tensors`."""
+    signature: list[Any] = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+            signature.append((value.shape, value.stride(), value.dtype, value.is_meta))
+        elif isinstance(value, list | tuple):
+            signature.append(_signature(value, tensors))
+        else:
+            signature.append((value, type(value)))  # 1 == 1.0 == True, but they promote differently.
+    return tuple(signature)
+
+
+def _as_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def _each(outputs: Any, make: Callable[[Layout], torch.Tensor]) -> Any:
+    if isinstance(outputs, Layout):
+        return make(outputs)
+    if isinstance(outputs, list | tuple):
+        return type(outputs)(_each(output, make) for output in outputs)
+    return outputs

@@ -1,0 +1,57 @@
+"""The device that an estimate is for, and the memory on it that no trace sees."""
+
+import os
+from dataclasses import dataclass
+
+from harness.estimate.allocator import MIB
+from harness.estimate.trace import Backend
+from harness.store.row import Environment
+from harness.trial.presets import Card, Presets
+from harness.trial.settings import Trial
+
+CONTEXT_BYTES = 640 * MIB  # The middle of the 0.5 to 0.75 GiB that contexts are seen to take. Rows correct it.
+DEFAULT_GPU = "h100-80gb"
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # A card's preset, or the CPU's own name.
+    card: Card
+    is_gpu: bool = True
+
+    @property
+    def backend(self) -> Backend:
+        return "cpu" if not self.is_gpu else "cuda" if self.card.capability >= 8 else "cuda_without_flash"
+
+    @property
+    def capacity_bytes(self) -> int:
+        """Less the driver's reserve: CUDA sees 79.15 GiB of an 80 GiB A100, and smaller cards lose less."""
+        total = self.card.memory_mib * MIB
+        return total - min(870 * MIB, total // 50) if self.is_gpu else total
+
+    @property
+    def workspace_bytes(self) -> int:
+        """What cuBLAS takes from the allocator for each handle (ATen/cuda/CublasHandlePool.cpp)."""
+        return 32 * MIB if self.card.capability >= 9 else 8 * MIB + 128 * 1024
+
+    def lacks(self, trial: Trial) -> str | None:
+        """The setting that this card cannot run, if there is one."""
+        return trial.beyond(self.card.capability) if self.is_gpu else None
+
+
+def gpu_target(name: str, presets: Presets) -> Target:
+    return Target(name, presets.cards[name])
+
+
+def cpu_target(name: str) -> Target:
+    """No data sheet gives a CPU's ceilings. These are orders of magnitude, for rows to correct."""
+    memory_mib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // MIB
+    card = Card(names="", memory_mib=memory_mib, tflops=0.3, fp32_tflops=0.3, bandwidth_gb_s=30, capability=6)
+    return Target(name, card, is_gpu=False)
+
+
+def target_of(environment: Environment, presets: Presets) -> Target | None:
+    """None for a card that has no preset."""
+    if environment.device.startswith("CPU"):
+        return cpu_target(environment.device)
+    return gpu_target(environment.gpu, presets) if environment.gpu and environment.gpu in presets.cards else None

@@ -1,0 +1,131 @@
+"""Estimates for the jobs of a sweep."""
+
+import functools
+
+from pydantic import BaseModel
+
+from harness import cache
+from harness.errors import BadInput
+from harness.estimate.advice import Change, changes_to_fit, maximised, smallest_card
+from harness.estimate.estimator import Estimate, Estimator
+from harness.estimate.evidence import gather
+from harness.estimate.footprint import cached_footprint, prepare
+from harness.estimate.target import DEFAULT_GPU, Target, cpu_target, gpu_target
+from harness.estimate.trace import Untraceable
+from harness.measure.machine import cpu
+from harness.measure.nvml import card_names
+from harness.measure.stopping import Rule
+from harness.plan.checks import anatomy_of
+from harness.plan.sweep import Sweep
+from harness.process import ask
+from harness.store.folder import read_rows
+from harness.trial.job import Job, Resolver
+from harness.trial.settings import Trial
+
+MOST_ADVISED = 4  # Advice takes several traces, so a sweep with more jobs that do not fit gets none.
+_START_S, _WARMUP_STEPS = 5, 2  # Roughly: a context, random weights, the first kernels.
+
+
+class Forecast(Estimate, frozen=True):
+    smallest_gpu: str | None
+    measuring_s: float  # Roughly, for one row of it.
+    hours: float | None = None
+    cost: float | None = None
+    changes: list[Change] | None = None
+
+
+class NoForecast(BaseModel, frozen=True):
+    trial: Trial
+    error: str
+
+
+class RealShare(BaseModel):
+    share: float
+
+
+class Forecaster:
+    def __init__(self, sweep: Sweep) -> None:
+        self._options, self._presets = sweep.options, sweep.presets
+        self._resolver = Resolver(sweep.presets)
+        self.estimator = Estimator(gather(read_rows(sweep.options.results_dir), sweep.presets))
+
+    @functools.cached_property
+    def _local_cards(self) -> list[str]:
+        return card_names()
+
+    def target(self, trial: Trial) -> Target:
+        """The card that `gpu` names, or else this machine's."""
+        if trial.device == "cpu" or (trial.device == "auto" and not trial.gpu and not self._local_cards):
+            return cpu_target(cpu().environment.device)
+        local = next(filter(None, map(self._presets.card_called, [] if trial.gpu else self._local_cards)), None)
+        target = gpu_target(trial.gpu or local or DEFAULT_GPU, self._presets)
+        if lack := target.lacks(trial):
+            raise BadInput(f"gpu={target.name} {lack}.")
+        return target
+
+    def forecasts(self, jobs: list[Job], *, advise: bool, most_new: int | None = None) -> list[Forecast | NoForecast]:
+        """`most_new` limits how many jobs are traced."""
+        pairs = [(job, self.target(job.trial)) for job in jobs]
+        new = [index for index, pair in enumerate(pairs) if not cached_footprint(*pair)]
+        left_out = set(new[most_new:] if most_new is not None else ())
+        prepare(pairs[index] for index in new[:most_new] if not pairs[index][0].maximise)
+        results = [
+            NoForecast(trial=job.trial, error="Not traced yet: `python -m harness estimate` does every trial.")
+            if index in left_out
+            else self._forecast(job, target)
+            for index, (job, target) in enumerate(pairs)
+        ]
+        unfit = [index for index, result in enumerate(results) if isinstance(result, Forecast) and not result.fits]
+        for index in unfit if advise and len(unfit) <= MOST_ADVISED else ():
+            job, target = pairs[index]
+            job = job.model_copy(update={"trial": results[index].trial, "maximise": None})
+            changes = changes_to_fit(self.estimator, job, target, anatomy_of(job).attention)
+            results[index] = results[index].model_copy(update={"changes": changes})
+        return results
+
+    def settled(self, job: Job) -> Job:
+        """`job` with a number in place of `max`."""
+        if job.maximise is None:
+            return job
+        job = maximised(self.estimator, job, self.target(job.trial), job.maximise, anatomy_of(job).max_seq_len)
+        return job.model_copy(update={"maximise": None})
+
+    def _forecast(self, job: Job, target: Target) -> Forecast | NoForecast:
+        device = "cuda" if target.is_gpu else "cpu"
+        job = job.having(device=device, gpu=target.name) if target.is_gpu else job.on_cpu()
+        if job.trial.trust_remote_code:
+            job = job.model_copy(update={"source": self._resolver.fetch(job.having(weights="random")).source})
+        try:
+            job = self.settled(job)
+            share = self._real_share(job)
+            estimate = self.estimator.estimate(job, target, share)
+        except Untraceable as error:
+            return NoForecast(trial=job.trial, error=str(error))
+        cards = [Target(name, card) for name, card in self._presets.cards.items()]
+        tokens, price = self._options.tokens, self._options.price_per_gpu_hour
+        hours = tokens / estimate.tokens_per_s / 3600 if tokens and estimate.fits else None
+        step_s = job.trial.step_tokens * share / estimate.tokens_per_s
+        return Forecast(
+            **dict(estimate),
+            smallest_gpu=smallest_card(estimate, cards) if target.is_gpu else None,
+            measuring_s=measuring_s(job.trial, step_s if estimate.fits else 0),
+            hours=hours,
+            cost=hours * price if hours and price else None,
+        )
+
+    def _real_share(self, job: Job) -> float:
+        if not job.is_padded:
+            return 1
+        question = [job.data_digest, job.trial.seq_len]
+        if known := cache.recall(RealShare, question):
+            return known.share
+        fetched = self._resolver.fetch(job.having(weights="random"))
+        share = ask("harness.workload.batches:real_share", fetched, anatomy_of(job).vocab_size)
+        return cache.keep(question, RealShare(share=share)).share
+
+
+def measuring_s(trial: Trial, step_s: float) -> float:
+    """How long a row takes if its rate is steady at once. A `step_s` of 0 stands for running out of memory."""
+    rule = Rule.of(trial)
+    least = min(max(rule.min_s, rule.min_steps * step_s), rule.max_steps * step_s, max(rule.max_s, 3 * step_s))
+    return _START_S + _WARMUP_STEPS * step_s + (rule.steps * step_s if rule.steps else least)

@@ -1,0 +1,49 @@
+"""Spots trials that are far beyond a device, without ever making it wait for an estimate."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+from harness.errors import BadInput
+from harness.estimate.footprint import cached_footprint, footprint
+from harness.estimate.target import Target
+from harness.estimate.trace import Untraceable
+from harness.plan.checks import anatomy_of
+from harness.trial.job import Job
+
+FAR = 1.25  # Several times the estimator's worst known error.
+_SPARE_CORES = 4  # With fewer, tracing would slow the launches of the trial that is being timed.
+
+
+def hopeless(job: Job, target: Target) -> str | None:
+    """Why `job` cannot fit, if that is certain from its weights or from a trace that is at hand."""
+    trial, traced = job.trial, cached_footprint(job, target)
+    each = 0.5 if trial.method == "qlora" else 4 if trial.precision == "fp32" else 2
+    need = traced.allocated if traced else anatomy_of(job).parameters * each
+    if need <= FAR * target.capacity_bytes:
+        return None
+    return (
+        f"it needs at least {need / 2**30:.0f} GiB by estimate, and {target.name} has "
+        f"{target.capacity_bytes / 2**30:.0f} GiB; skip_hopeless=false runs it anyway"
+    )
+
+
+@contextlib.contextmanager
+def tracing_ahead(pairs: list[tuple[Job, Target]]) -> Iterator[None]:
+    """Trace GPU jobs on a spare core while the sweep runs, so that later trials find their estimates ready."""
+    cancel = threading.Event()
+
+    def work() -> None:
+        for job, target in pairs[1:]:
+            if target.is_gpu and not cancel.is_set():
+                with contextlib.suppress(Untraceable, BadInput):
+                    footprint(job, target, cancel)
+
+    thread = threading.Thread(target=work if len(os.sched_getaffinity(0)) >= _SPARE_CORES else None)
+    thread.start()
+    try:
+        yield
+    finally:
+        cancel.set()
+        thread.join()
