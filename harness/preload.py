@@ -11,7 +11,7 @@ import torch
 import transformers.models.llama.modeling_llama  # noqa: F401  With it, most of what any model imports.
 
 import harness.estimate.tracing
-import harness.measure.run
+import harness.launch.ranks
 import harness.workload.anatomy  # noqa: F401
 
 if not torch.backends.cuda.is_built():

@@ -7,6 +7,7 @@ import contextlib
 import multiprocessing
 import os
 import pkgutil
+import re
 import signal
 import sys
 import tempfile
@@ -15,6 +16,7 @@ import time
 import traceback
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Literal
 
 from harness.errors import BadInput, first_line
@@ -27,7 +29,8 @@ WORKER_ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 MAX_OUTPUT_BYTES = 2**20
-_start_method: Literal["forkserver", "spawn"] = "forkserver"
+StartMethod = Literal["forkserver", "spawn"]
+_start_method: StartMethod = "forkserver"
 _parent: Connection | None = None
 
 
@@ -40,7 +43,7 @@ class Outcome:
     end: Literal["returned", "refused", "raised", "died", "timeout", "cancelled", "spoiled fork"] = "died"
     value: Any = None  # What the function returned, or else a message.
     stage: str = "start"  # The last that the worker announced.
-    exit_code: int | None = None
+    host_oom: bool = False
     output: str = field(default="", repr=False)
 
 
@@ -77,14 +80,37 @@ def isolate(
     return outcome
 
 
+def host_oom_kills() -> int:
+    """How many processes the kernel has killed for lack of memory, under a cgroup's limit too."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(found[1])
+    return 0
+
+
+def cause_of_death(exit_code: int, kills_before: int) -> tuple[str, bool]:
+    """In words, and whether it was the host's memory."""
+    if exit_code == -signal.SIGKILL and host_oom_kills() > kills_before:
+        return "the kernel killed the process because the host's memory, not a card's, ran out", True
+    if exit_code < 0:
+        return f"the process was ended by {signal.strsignal(-exit_code)!r}", False
+    return f"exit status {exit_code}", False
+
+
+def start_method() -> str:
+    """How a worker should start processes of its own."""
+    return "fork" if _start_method == "forkserver" else "spawn"
+
+
 def _supervise(call: tuple[Any, ...], timeout_s: float, cancel: threading.Event) -> Outcome:
     context: Any = multiprocessing.get_context(_start_method)
     context.set_forkserver_preload(["harness.preload"])
+    kills_before = host_oom_kills()
     inbox, outbox = context.Pipe(duplex=False)
     # The raw output may hold secrets, so its file has no name. A Connection is a descriptor that can cross over.
     with inbox, tempfile.TemporaryFile() as output:
         with outbox, Connection(os.dup(output.fileno())) as descriptor:
-            worker = context.Process(target=_work, args=(*call, outbox, descriptor))
+            worker = context.Process(target=_work, args=(*call, _start_method, outbox, descriptor))
             worker.start()
         try:
             outcome = _listen(worker, inbox, timeout_s, cancel)
@@ -96,8 +122,7 @@ def _supervise(call: tuple[Any, ...], timeout_s: float, cancel: threading.Event)
         output.seek(max(output.seek(0, os.SEEK_END) - MAX_OUTPUT_BYTES, 0))
         outcome.output = redact(output.read().decode(errors="replace"))
     if outcome.end == "died":
-        code = outcome.exit_code = worker.exitcode
-        outcome.value = f"the process was ended by {signal.strsignal(-code)!r}" if code < 0 else f"exit status {code}"
+        outcome.value, outcome.host_oom = cause_of_death(worker.exitcode, kills_before)
     worker.close()
     return outcome
 
@@ -123,9 +148,16 @@ def _listen(worker: Any, inbox: Connection, timeout_s: float, cancel: threading.
     return Outcome("cancelled")
 
 
-def _work(function: str, arguments: tuple[Any, ...], env: dict[str, str], outbox: Connection, log: Connection) -> None:
-    global _parent
-    _parent = outbox
+def _work(
+    function: str,
+    arguments: tuple[Any, ...],
+    env: dict[str, str],
+    method: StartMethod,
+    outbox: Connection,
+    log: Connection,
+) -> None:
+    global _parent, _start_method
+    _parent, _start_method = outbox, method
     os.setpgrp()
     threading.Thread(target=_end_with_parent, daemon=True).start()
     for descriptor in (1, 2):

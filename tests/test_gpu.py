@@ -15,7 +15,16 @@ from tests.test_workload import build, logged_losses, train_ours, trainer_for
 
 pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda", 0)
-SMALL = ["skip_hopeless=false", "model=qwen2.5-0.5b", "seq_len=1024", "stop.min_s=2", "stop.max_s=4", "--json"]
+SMALL = [
+    "use_busy_cards=true",
+    "serial=true",
+    "skip_hopeless=false",
+    "model=qwen2.5-0.5b",
+    "seq_len=1024",
+    "stop.min_s=2",
+    "stop.max_s=4",
+    "--json",
+]
 
 
 def test_rows_hold_every_gpu_figure(cli):
@@ -35,7 +44,7 @@ def test_out_of_memory_is_a_result(cli):
 
 
 def test_a_neighbour_is_flagged(cli):
-    held = torch.ones(2**28, device=CUDA)
+    held = [torch.ones(2**28, device=f"cuda:{index}") for index in range(torch.cuda.device_count())]
     (row,) = cli(*SMALL, "steps=3").json
     assert "shared_card" in [flag["name"] for flag in row["flags"]]
     del held

@@ -1,6 +1,8 @@
 # @package _global_
 # What `gpu-check` measures, most useful first, for as long as its time lasts. No paged optimizer: managed memory can
 # hang a card.
+serial: true
+use_busy_cards: true
 skip_hopeless: false
 stop:
   min_s: 4

@@ -76,8 +76,8 @@ def _sdpa(
             output: torch.Tensor = quadratic(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa=True)[0]
             return output
     seen = keys_seen(key.shape[2], None) if is_causal else key.shape[2]
-    output = _fused_attention(*(t.transpose(1, 2) for t in (query, key, value)), attn_mask, seen, tracer)
-    return output.transpose(1, 2)
+    fused: torch.Tensor = _fused_attention(*(t.transpose(1, 2) for t in (query, key, value)), attn_mask, seen, tracer)
+    return fused.transpose(1, 2)
 
 
 def _flash(tracer: Tracer, query: Any, key: Any, value: Any, attention_mask: Any, *_: Any, **options: Any) -> Any:

@@ -1,68 +1,128 @@
-"""Runs a sweep on this machine."""
+"""Runs a sweep on this machine, with one-GPU trials side by side on its free cards."""
 
 import logging
 import threading
+import time
 import uuid
+from collections import deque
+from collections.abc import Generator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from dataclasses import dataclass
 
 from tqdm import tqdm
 
+from harness.errors import BadInput
 from harness.estimate.target import target_of
-from harness.launch.attempt import attempt
-from harness.measure.machine import Machine, cpu, survey
-from harness.plan.checks import check_data, check_models, place
+from harness.launch.bench import Bench
+from harness.measure.machine import Device
+from harness.measure.nvml import Card
+from harness.plan.checks import anatomy_of
 from harness.plan.forecast import Forecaster
-from harness.plan.resume import Ledger, distinct
-from harness.plan.skip import hopeless, tracing_ahead
+from harness.plan.jobs import made_ready
+from harness.plan.skip import tracing_ahead
 from harness.plan.sweep import Sweep
-from harness.store.folder import read_rows, require_writable, write_row
-from harness.store.row import Failure, Row
-from harness.trial.job import Job, Resolver
+from harness.store.folder import require_writable
+from harness.store.row import Row
+from harness.trial.job import Job
 
 log = logging.getLogger(__name__)
+PATIENCE_S = 60  # For a busy card to come free, when nothing else can be done.
 
 
 def run_locally(sweep: Sweep, jobs: list[Job]) -> tuple[list[Row], int]:
-    """A row for each job, measured now or earlier, and the number of jobs that the budget left undone."""
-    options = sweep.options
+    """The rows of `jobs`, measured now or earlier, and the number of trials left undone."""
+    options, began = sweep.options, time.monotonic()
     require_writable(options.results_dir)
-    cancel = threading.Event()
-    if options.budget_s:
-        timer = threading.Timer(options.budget_s, cancel.set)
-        timer.daemon = True
-        timer.start()
-    machine = survey(sweep.presets) if any(job.trial.device != "cpu" for job in jobs) else Machine()
-    jobs = [place(job, machine) for job in jobs]
-    if any(job.maximise for job in jobs):
-        check_models(jobs)
-        jobs = list(map(Forecaster(sweep).settled, jobs))
-    jobs = distinct(jobs)
-    devices = {"cpu": cpu(), "cuda": next(iter(machine.cards), cpu())}
-
-    ledger = Ledger([] if options.force else read_rows(options.results_dir))
+    bench = Bench(jobs, options, sweep.presets, uuid.uuid4().hex[:12])
+    if any(job.maximise for job in bench.jobs):
+        bench.jobs = list(map(Forecaster(sweep).settled, made_ready(bench.jobs, sweep.presets)))
     rows, waiting = [], []
-    for job in jobs:
-        answers = ledger.answers(job, [devices[job.trial.device].environment])[-options.repeats :]
+    for job in bench.jobs:
+        answers = bench.answers(job)
         rows += answers
         waiting += [job] * (options.repeats - len(answers))
     if rows:
         log.info("%d of %d trials are measured already; force=true runs them again.", len(rows), len(rows + waiting))
+    waiting = made_ready(waiting, sweep.presets)
+    if options.budget_s:
+        timer = threading.Timer(options.budget_s - (time.monotonic() - began), bench.cancel.set)
+        timer.daemon = True
+        timer.start()
 
-    resolver = Resolver(sweep.presets)
-    waiting = [resolver.fetch(job) for job in waiting]
-    check_models(waiting)
-    check_data(waiting)
-    sweep_id = uuid.uuid4().hex[:12]
-    targets = {name: target_of(device.environment, sweep.presets) for name, device in devices.items()}
-    with tracing_ahead([(job, target) for job in waiting if (target := targets[job.trial.device])]):
-        for done, job in enumerate(progress := tqdm(waiting, unit="trial", disable=not waiting, smoothing=0)):
-            progress.set_description(f"{job.trial.model[-30:]} {job.trial.method} {job.trial.seq_len}")
-            device, target = devices[job.trial.device], targets[job.trial.device]
-            if options.skip_hopeless and target and (reason := hopeless(job, target)):
-                skipped = Row.of(job, device.environment, "skipped", failure=Failure(phase="plan", message=reason))
-                rows.append(ledger.skipped(job, device.environment) or write_row(options.results_dir, skipped))
-            elif row := attempt(job, device, options, sweep_id, cancel):
-                rows.append(row)
-            else:
-                log.warning("budget_s=%g is spent. Run the sweep again for the rest.", options.budget_s)
-                return rows, len(waiting) - done
-    return rows, 0
+    done = 0
+    targets = [(job, target_of(bench.devices(job)[0].environment, sweep.presets)) for job in waiting]
+    with tracing_ahead([(job, target) for job, target in targets if target]), closing(schedule(bench, waiting)) as ends:
+        for finished in tqdm(ends, total=len(waiting), unit="trial", disable=not waiting, smoothing=0):
+            rows += finished
+            done += 1
+    if done < len(waiting):
+        cause = "budget_s is spent" if bench.cancel.is_set() else "Too few cards are free"
+        log.warning("%s. Run the sweep again for the other %d trials.", cause, len(waiting) - done)
+    order = {job.identity: index for index, job in enumerate(bench.jobs)}
+    return sorted(rows, key=lambda row: order.get(row.trial_id, len(order))), len(waiting) - done
+
+
+@dataclass
+class _Running:
+    devices: list[Device]
+    host_trials: int = 1  # The most that ran at one time while this one did.
+
+    def count(self) -> int:
+        return self.host_trials
+
+
+def schedule(bench: Bench, jobs: list[Job]) -> Generator[list[Row]]:
+    """Yields the rows of each job as it ends."""
+    cards, options = bench.machine.cards, bench.options
+    if any(job.trial.device == "cuda" for job in jobs) and not _free(bench, []):
+        raise BadInput("Another process is using every card. Wait for one, or set use_busy_cards=true.")
+    side_by_side = len(cards) > 1 and not options.serial
+
+    def runs_alone(job: Job) -> bool:
+        """Ranks share links and memory bandwidth, and CPU trials share cores."""
+        return not side_by_side or job.trial.device == "cpu" or job.trial.gpus > 1
+
+    waiting = deque(sorted(jobs, key=lambda job: (runs_alone(job), -_size(job))) if side_by_side else jobs)
+    running: dict[Future[list[Row]], _Running] = {}
+    last_active = time.monotonic()
+    with ThreadPoolExecutor(max(len(cards), 1)) as pool:
+        try:
+            while running or (waiting and not bench.cancel.is_set()):
+                while waiting and not bench.cancel.is_set() and not (running and runs_alone(waiting[0])):
+                    job = waiting[0]
+                    taken = [device for trial in running.values() for device in trial.devices]
+                    devices = _alike(_free(bench, taken) if job.trial.device == "cuda" else bench.devices(job), job)
+                    if not devices:
+                        break
+                    trial = _Running(devices)
+                    running[pool.submit(bench.run, waiting.popleft(), devices, trial.count)] = trial
+                    for trial in running.values():
+                        trial.host_trials = max(trial.host_trials, len(running))
+                if running:
+                    for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
+                        del running[future]
+                        yield from filter(None, [future.result()])
+                    last_active = time.monotonic()
+                elif not bench.cancel.wait(0.2) and time.monotonic() - last_active > PATIENCE_S:
+                    waiting.popleft()
+        finally:
+            if running:
+                bench.cancel.set()
+
+
+def _free(bench: Bench, taken: list[Device]) -> list[Device]:
+    untaken = [card for card in bench.machine.cards if card not in taken]
+    idle = [card for card in untaken if not Card(card.uuid).is_busy()]
+    return idle + [card for card in untaken if card not in idle and bench.options.use_busy_cards]
+
+
+def _alike(devices: list[Device], job: Job) -> list[Device]:
+    """As many devices of one kind as `job` has ranks, or none."""
+    kinds = ([other for other in devices if other.environment.kind == one.environment.kind] for one in devices)
+    return next((same[: job.trial.gpus] for same in kinds if len(same) >= job.trial.gpus), [])
+
+
+def _size(job: Job) -> int:
+    """Orders jobs by the length of their step, with no estimate to wait for."""
+    return anatomy_of(job).parameters * job.trial.step_tokens

@@ -1,6 +1,7 @@
 """What this machine can measure on."""
 
 import contextlib
+import functools
 import os
 import platform
 import re
@@ -31,6 +32,7 @@ class Machine(BaseModel, frozen=True):
     attention: dict[str, str] = {}  # What is wrong with each kernel that cannot be used.
 
 
+@functools.cache
 def cpu() -> Device:
     name = platform.machine()
     with contextlib.suppress(OSError):
@@ -40,8 +42,14 @@ def cpu() -> Device:
 
 
 def survey(presets: Presets) -> Machine:
-    outcome = isolate("harness.measure.machine:_survey", presets, timeout_s=300)
-    return outcome.value if outcome.end == "returned" else Machine(no_cuda=outcome.value, driver_sees=nvml.card_names())
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    # A process may see only one MIG slice, so each is looked at by itself.
+    views = [{"CUDA_VISIBLE_DEVICES": entry.strip()} for entry in visible.split(",")] if "MIG-" in visible else [{}]
+    outcomes = [isolate("harness.measure.machine:_survey", presets, timeout_s=300, environment=view) for view in views]
+    if failed := next((outcome for outcome in outcomes if outcome.end != "returned"), None):
+        return Machine(no_cuda=failed.value, driver_sees=nvml.card_names())
+    machine: Machine = outcomes[0].value
+    return machine.model_copy(update={"cards": [card for outcome in outcomes for card in outcome.value.cards]})
 
 
 def _software() -> dict[str, object]:

@@ -1,6 +1,7 @@
 """Refuses, before anything starts, a job that its model or this machine cannot run."""
 
 import functools
+from collections import Counter
 
 from pydantic import BaseModel
 
@@ -77,6 +78,8 @@ def place(job: Job, machine: Machine) -> Job:
             f"device={trial.device} cannot run here: {seen}{machine.no_cuda.rstrip('.')}.{flash} {_ELSEWHERE} "
             "`python -m harness doctor` says how to mend it."
         )
+    if trial.gpus > max(Counter(card.environment.kind for card in machine.cards).values()):
+        raise BadInput(f"gpus={trial.gpus} needs that many cards of one kind; {len(machine.cards)} are visible here.")
     oldest = min(machine.cards, key=lambda card: card.capability)
     if lack := trial.beyond(oldest.capability):
         raise BadInput(f"A {oldest.environment.device} {lack}.")

@@ -1,9 +1,10 @@
 """The distinct jobs of a sweep."""
 
-from harness.plan.checks import check_settings
+from harness.plan.checks import check_data, check_models, check_settings
 from harness.plan.resume import distinct
 from harness.plan.sweep import Sweep
 from harness.trial.job import Job, Resolver
+from harness.trial.presets import Presets
 
 
 def jobs_of(sweep: Sweep) -> list[Job]:
@@ -11,3 +12,11 @@ def jobs_of(sweep: Sweep) -> list[Job]:
     for trial in sweep.trials:
         check_settings(trial)
     return distinct(resolver.resolve(*request) for request in sweep.requests)
+
+
+def made_ready(jobs: list[Job], presets: Presets) -> list[Job]:
+    """`jobs` with their downloads done, and checked against their models and data. It needs no GPU."""
+    jobs = list(map(Resolver(presets).fetch, jobs))
+    check_models(jobs)
+    check_data(jobs)
+    return jobs

@@ -13,6 +13,8 @@ class Options(Settings):
     dry_run: bool = Field(False, description="list the trials with their estimates, and run nothing")
     repeats: Whole = Field(1, ge=1, le=1000, description="rows wanted for each trial")
     force: bool = Field(False, description="measure again what earlier sweeps have measured")
+    serial: bool = Field(False, description="run one trial at a time, though several cards are free")
+    use_busy_cards: bool = Field(False, description="run on a card that another process uses; such rows are flagged")
     skip_hopeless: bool = Field(True, description="record a trial far beyond the device as skipped, without running it")
     tokens: float | None = Field(None, gt=0, description="for estimate: tokens to train on, which gives hours")
     price_per_gpu_hour: float | None = Field(None, gt=0, description="for estimate, with tokens: gives the cost")

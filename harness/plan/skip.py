@@ -20,7 +20,7 @@ def hopeless(job: Job, target: Target) -> str | None:
     """Why `job` cannot fit, if that is certain from its weights or from a trace that is at hand."""
     trial, traced = job.trial, cached_footprint(job, target)
     each = 0.5 if trial.method == "qlora" else 4 if trial.precision == "fp32" else 2
-    need = traced.allocated if traced else anatomy_of(job).parameters * each
+    need = traced.allocated if traced else anatomy_of(job).parameters * each / (trial.gpus if trial.is_sharded else 1)
     if need <= FAR * target.capacity_bytes:
         return None
     return (

@@ -54,7 +54,9 @@ class Environment(Record):
 class Failure(Record):
     phase: str
     message: str
+    memory: Literal["device", "host"] | None = None  # Whose memory ran out.
     requested_bytes: int | None = None
+    rank: int | None = None
     log: str | None = None  # A file beside the row.
 
 
@@ -66,6 +68,17 @@ class CardSamples(Record):
     power_w: list[float | None]
     clock_mhz: list[int | None]
     temperature_c: list[int | None]
+
+
+class RankFigures(Record):
+    """One rank's own share of a row."""
+
+    tokens: int
+    total_s: float
+    peak_allocated_bytes: int | None
+    peak_reserved_bytes: int | None
+    peak_device_bytes: int | None
+    energy_j: float | None
 
 
 class Row(Record):
@@ -112,6 +125,9 @@ class Row(Record):
     gradient_bytes: int | None = None
     optimizer_bytes: int | None = None
     card_samples: CardSamples | None = None
+    ranks: list[RankFigures] = []  # Empty for one rank.
+    interconnect: str | None = None
+    host_trials: int | None = None
 
     @classmethod
     def of(cls, job: Job, environment: Environment, status: Status, **evidence: Any) -> Self:
@@ -149,6 +165,11 @@ class Row(Record):
 
     @computed_field
     @property
+    def tokens_per_s_per_gpu(self) -> float | None:
+        return self.tokens_per_s and self.tokens_per_s / self.trial.gpus
+
+    @computed_field
+    @property
     def padded_tokens_per_s(self) -> float | None:
         return self._per_s(self.step_padded_tokens)
 
@@ -177,9 +198,8 @@ class Row(Record):
     @computed_field
     @property
     def mfu(self) -> float | None:
-        if self.tokens_per_s and self.flops_per_token and self.environment.peak_flops_per_s:
-            return self.tokens_per_s * self.flops_per_token / self.environment.peak_flops_per_s
-        return None
+        rate, peak = self.tokens_per_s_per_gpu, self.environment.peak_flops_per_s
+        return rate * self.flops_per_token / peak if rate and peak and self.flops_per_token else None
 
     @computed_field
     @property

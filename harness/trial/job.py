@@ -115,7 +115,7 @@ def _tokenizer_identity(tokenizer: str) -> str:
     if not Path(tokenizer).is_absolute():
         return tokenizer
     files = sorted({path for pattern in hub.TOKENIZER_FILES for path in Path(tokenizer).glob(pattern)})
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files if path.is_file())).hexdigest()
+    return _digest_files(files)
 
 
 def _read_config(path: Path, name: str) -> dict[str, Any]:
@@ -127,7 +127,13 @@ def _read_config(path: Path, name: str) -> dict[str, Any]:
         raise BadInput(f'model={name}: its config.json has no "model_type".')
     if config.get("quantization_config"):
         raise BadInput(f"model={name} is quantised already. Name the unquantised model, with method=qlora.")
+    if code := sorted(path.parent.glob("*.py")) if "auto_map" in config and Path(name).expanduser().is_dir() else []:
+        config["code_digest"] = _digest_files(code)  # Edited code is another model.
     return architecture_of(config)
+
+
+def _digest_files(paths: list[Path]) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths if path.is_file())).hexdigest()[:16]
 
 
 def architecture_of(config: dict[str, Any]) -> dict[str, Any]:

@@ -88,6 +88,8 @@ class Trial(Settings):
     tokenizer: str = Field("auto", min_length=1, description="the model's own; or a Hub id, a folder, or bytes")
     device: Literal["cuda", "cpu", "auto"] = "cuda"
     gpu: str | None = Field(None, description="the card to estimate for; unset, this machine's, or else h100-80gb")
+    gpus: Whole = Field(1, ge=1, le=64, description="cards for one trial, within one node; on a CPU, processes")
+    strategy: Literal["ddp", "zero2", "fsdp"] = "ddp"
     steps: Whole | None = Field(None, ge=1, le=100_000, description="measured steps; unset, until the rate is steady")
     stop: Stop = Stop()
 
@@ -103,8 +105,12 @@ class Trial(Settings):
 
     @property
     def step_tokens(self) -> int:
-        """In an optimizer step, padding included."""
-        return self.batch_size * self.seq_len * self.grad_accum
+        """In an optimizer step, on all GPUs, padding included."""
+        return self.batch_size * self.seq_len * self.grad_accum * self.gpus
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.gpus > 1 and self.strategy != "ddp"
 
     def beyond(self, capability: float) -> str | None:
         """What a card of this compute capability cannot do for the trial, and what to use instead."""
@@ -118,6 +124,13 @@ class Trial(Settings):
     def _can_train(self) -> Self:
         if self.batch_size * self.seq_len > MAX_BATCH_TOKENS:
             raise ValueError(f"batch_size × seq_len is past the limit of {MAX_BATCH_TOKENS:,} tokens")
+        if self.is_sharded and "8bit" in self.optimizer:
+            raise ValueError(
+                f"optimizer={self.optimizer} cannot update the sharded weights of strategy={self.strategy}. "
+                "Use optimizer=adamw, or strategy=ddp"
+            )
+        if self.is_sharded and self.lora.dora and self.method != "full":
+            raise ValueError(f"lora.dora=true is not supported under strategy={self.strategy}. Use strategy=ddp")
         if self.method == "full" and self.precision != "fp32" and self.autocast_to == "fp16":
             raise ValueError(
                 f"method=full with precision={self.precision} cannot train under fp16 autocast: the gradient scaler "
@@ -142,6 +155,8 @@ class Trial(Settings):
         idle |= {"full": {"lora", "qlora"}, "lora": {"qlora"}, "qlora": set()}[self.method]
         if self.data == "synthetic":
             idle.add("packing")
+        if self.gpus == 1:
+            idle.add("strategy")
         return self.model_dump(mode="json", exclude=idle, exclude_defaults=True) | {"autocast": self.autocast_to}
 
 
