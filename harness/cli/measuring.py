@@ -10,9 +10,12 @@ def run(arguments: Namespace) -> int:
     # Imported only now, so that a misspelt setting is answered at once.
     from harness.cli.estimating import dry_run
     from harness.cli.rows import print_rows
+    from harness.cli.slurm import launch
     from harness.launch.local import run_locally
     from harness.plan.jobs import jobs_of
 
+    if sweep.options.launcher == "slurm":
+        return launch(sweep, as_json=arguments.json)
     if sweep.options.dry_run:
         return dry_run(sweep, as_json=arguments.json)
     rows, undone = run_locally(sweep, jobs_of(sweep))

@@ -1,6 +1,6 @@
 """The text of --help, made from the settings themselves."""
 
-from harness.plan.options import Options
+from harness.plan.options import Cluster, Options
 from harness.trial.parse import choices_of, fields_of
 from harness.trial.presets import Presets
 from harness.trial.settings import Trial, spell
@@ -13,7 +13,11 @@ def usage(commands: dict[str, str]) -> str:
         "\nCommands:",
         *(f"  {name:<11}{summary}" for name, summary in commands.items()),
     ]
-    for title, kind in (("Settings of a trial; a comma list sweeps", Trial), ("Settings of a whole sweep", Options)):
+    for title, kind in (
+        ("Settings of a trial; a comma list sweeps", Trial),
+        ("Settings of a whole sweep", Options),
+        ("Settings for launcher=slurm", Cluster),
+    ):
         lines.append(f"\n{title}:")
         for name, field in fields_of(kind).items():
             setting = f"{name}={spell(field.default)}"

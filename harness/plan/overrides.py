@@ -16,6 +16,12 @@ Grid = dict[str, list[Any]]
 # A path is taken as typed: Hydra's grammar would refuse a space at its end, brackets, or a letter such as é.
 _PATHS = ("model", "data", "tokenizer", "results_dir")
 _GRAMMAR = re.compile(r"""[,'"]|\$\{|^choice\(""")
+# So is text for Slurm, where commas, brackets and ${...} have meanings of their own, unless it is quoted or a list.
+_TEXTS = tuple(f"launcher.{name}" for name in ("partition", "account", "qos", "gpu_type", "constraint", "time", "mem"))
+_TEXTS += ("launcher.python",)
+_LISTS = ("launcher.setup", "launcher.container", "launcher.extra")
+_QUOTED = re.compile(r"""'[^']*'|"[^"]*"|null""")
+_LIST = re.compile(r"\[(?![ \[]).*]")  # Not the shell's `[ -d x ]`.
 _GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 
 
@@ -28,7 +34,7 @@ def read_overrides(overrides: list[str]) -> Grid:
         key = key.lstrip("+")
         if not equals or not key or not typed:
             raise BadInput(f"Cannot read {text!r}: expected key=value, with no space around = or after a comma.")
-        if key in _PATHS and not _GRAMMAR.search(typed):
+        if _is_plain_text(key, typed):
             grid[key] = [typed]
             continue
         _refuse_grouped_digits(key, typed)
@@ -45,6 +51,12 @@ def read_overrides(overrides: list[str]) -> Grid:
         else:
             grid[key] = values
     return grid
+
+
+def _is_plain_text(key: str, typed: str) -> bool:
+    if key in _PATHS:
+        return not _GRAMMAR.search(typed)
+    return (key in _TEXTS or (key in _LISTS and not _LIST.fullmatch(typed))) and not _QUOTED.fullmatch(typed)
 
 
 def _refuse_grouped_digits(key: str, typed: str) -> None:

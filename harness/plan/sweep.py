@@ -7,7 +7,7 @@ Later layers win: the defaults, conf/config.yaml, the recipe, the sweep file, th
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from harness.errors import BadInput, first_line, suggest
-from harness.plan.options import Options
+from harness.plan.options import Cluster, Options, Slurm
 from harness.plan.overrides import MAX_TRIALS, Grid, read_overrides
 from harness.trial.allocator import expandable_by_default
 from harness.trial.parse import fields_of, parse, require_known
@@ -33,6 +33,7 @@ class Sweep:
     requests: list[tuple[Trial, Dimension | None]]  # Each trial, and which of its settings is `max`.
     options: Options
     presets: Presets
+    slurm: Slurm = field(default_factory=Slurm)
 
     @property
     def trials(self) -> list[Trial]:
@@ -67,14 +68,16 @@ def expand(overrides: list[str], config_dir: Path | None = None) -> Sweep:
         site |= flatten(read_yaml(path)) if path.exists() else {}
     parts = [_read_sweep(str(name), presets, typed) for name in names] or [_Part({}, [{}], typed)]
 
-    known = [*fields_of(Trial), *fields_of(Options), "sweep"]
+    known = [*fields_of(Trial), *fields_of(Options), *fields_of(Cluster), "sweep"]
     for layer in (site, *presets.recipes.values(), *(layer for p in parts for layer in (p.grid, p.fixed, *p.listed))):
         require_known(layer, known)
-    options = _options(site, parts)
+    options, slurm = _options(site, parts)
+    if options.launcher == "local" and "launcher" not in typed and (idle := typed.keys() & fields_of(Cluster)):
+        raise BadInput(f"{min(idle)} has no effect without launcher=slurm.")
     if (size := sum(part.size for part in parts) * options.repeats) > MAX_TRIALS:
         axes = " × ".join(key for part in parts for key, values in part.grid.items() if len(values) > 1)
         raise BadInput(f"The grid over {axes} has {size:,} trials or more; the limit is {MAX_TRIALS:,}. Split it.")
-    return Sweep([_trial(site, point, presets) for part in parts for point in part.points()], options, presets)
+    return Sweep([_trial(site, point, presets) for part in parts for point in part.points()], options, presets, slurm)
 
 
 def _read_sweep(name: str, presets: Presets, typed: Grid) -> _Part:
@@ -99,13 +102,15 @@ def _read_sweep(name: str, presets: Presets, typed: Grid) -> _Part:
     return _Part(flatten(settings), [flatten(entry) for entry in listed], grid | typed)
 
 
-def _options(site: Flat, parts: list[_Part]) -> Options:
+def _options(site: Flat, parts: list[_Part]) -> tuple[Options, Slurm]:
     given = dict(site)
     for part in parts:
-        if swept := [key for key in fields_of(Options) if len(part.grid.get(key, ())) > 1]:
+        if swept := [key for key in fields_of(Options) | fields_of(Cluster) if len(part.grid.get(key, ())) > 1]:
             raise BadInput(f"{swept[0]} holds for a whole sweep, so it takes one value. Quote one that has a comma.")
         given |= part.fixed | {key: values[0] for key, values in part.grid.items()}
-    return parse(Options, _only(Options, given))
+    # Not interpolated: in a set-up line, ${NAME} is for the shell.
+    cluster = parse(Cluster, {key: value for key, value in given.items() if key in fields_of(Cluster)})
+    return parse(Options, _only(Options, given)), cluster.launcher
 
 
 def _trial(site: Flat, point: Flat, presets: Presets) -> tuple[Trial, Dimension | None]:
@@ -126,7 +131,8 @@ def _only(kind: type[Trial | Options], flat: Flat) -> Flat:
     own = {key: value for key, value in flat.items() if key in fields}
     if not (referring := [key for key, value in own.items() if isinstance(value, str) and "${" in value]):
         return own
-    context = OmegaConf.create(nest({key: field.default for key, field in fields_of(Trial).items()} | flat))
+    defaults = {key: setting.default for key, setting in fields_of(Trial).items()}
+    context = OmegaConf.create(nest(defaults | {key: flat[key] for key in flat if key not in fields_of(Cluster)}))
     try:
         return own | {key: OmegaConf.select(context, key) for key in referring}
     except OmegaConfBaseException as error:

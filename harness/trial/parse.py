@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from harness.errors import BadInput, suggest
-from harness.trial.settings import Settings, flatten, nest, spell
+from harness.trial.settings import Settings, Trial, flatten, nest, spell
 
 Parsed = TypeVar("Parsed", bound=Settings)
 
@@ -52,8 +52,8 @@ def parse(kind: type[Parsed], flat: dict[str, Any]) -> Parsed:
     key = next((key for key in flat if f"{location}.".startswith(f"{key}.")), None)
     if key is None:
         raise BadInput(f"{reason}.")
-    if isinstance(flat[key], list) or "," in str(flat[key]):
+    if kind is Trial and (isinstance(flat[key], list) or "," in str(flat[key])):
         reason = f"{reason}. In a sweep file, several values go under hydra.sweeper.params"
     elif choices := choices_of(fields_of(kind)[key]):
         raise BadInput(f"{key}={spell(flat[key])} is not valid. {suggest(flat[key], choices)}")
-    raise BadInput(f"{key}={spell(flat[key])} is not valid: {reason}.")
+    raise BadInput(f"{key}={' '.join(spell(flat[key]).splitlines())} is not valid: {reason}.")
