@@ -26,7 +26,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 -m 'not gpu' $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m 'not gpu' $(ARGS)
 
 # The oldest transformers that the package accepts, laid over the pinned one.
 test-floor: install
