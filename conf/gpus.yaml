@@ -1,23 +1,115 @@
 # Cards, with NVIDIA's published dense rates. `names` must match the whole name that the driver reports, so that an
 # L40S is not taken for an L4, nor a MIG slice for its card. `memory_mib` is the total that nvidia-smi shows.
-t4: {names: Tesla T4, memory_mib: 15360, tflops: 65, fp32_tflops: 8.1, bandwidth_gb_s: 320, capability: 7.5}
-l4: {names: NVIDIA L4, memory_mib: 23034, tflops: 121, fp32_tflops: 30.3, bandwidth_gb_s: 300, capability: 8.9}
+# `link_gb_s` is the rate to other cards in one direction: NVLink on a DGX, or else PCIe (32 unless given).
+
+t4:
+  names: Tesla T4
+  memory_mib: 15360
+  tflops: 65
+  fp32_tflops: 8.1
+  bandwidth_gb_s: 320
+  capability: 7.5
+  link_gb_s: 16
+
+l4:
+  names: NVIDIA L4
+  memory_mib: 23034
+  tflops: 121
+  fp32_tflops: 30.3
+  bandwidth_gb_s: 300
+  capability: 8.9
+
 rtx3090:
-  {names: NVIDIA GeForce RTX 3090, memory_mib: 24576, tflops: 71, fp32_tflops: 35.6, bandwidth_gb_s: 936, capability: 8.6}
+  names: NVIDIA GeForce RTX 3090
+  memory_mib: 24576
+  tflops: 71
+  fp32_tflops: 35.6
+  bandwidth_gb_s: 936
+  capability: 8.6
+
 rtx4090:
-  {names: NVIDIA GeForce RTX 4090, memory_mib: 24564, tflops: 165, fp32_tflops: 82.6, bandwidth_gb_s: 1008, capability: 8.9}
+  names: NVIDIA GeForce RTX 4090
+  memory_mib: 24564
+  tflops: 165
+  fp32_tflops: 82.6
+  bandwidth_gb_s: 1008
+  capability: 8.9
+
 a100-40gb:
-  {names: (NVIDIA )?A100-(SXM4|PCIE)-40GB, memory_mib: 40960, tflops: 312, fp32_tflops: 19.5, bandwidth_gb_s: 1555, capability: 8.0}
-l40s: {names: NVIDIA L40S, memory_mib: 46068, tflops: 362, fp32_tflops: 91.6, bandwidth_gb_s: 864, capability: 8.9}
+  names: (NVIDIA )?A100-(SXM4|PCIE)-40GB
+  memory_mib: 40960
+  tflops: 312
+  fp32_tflops: 19.5
+  bandwidth_gb_s: 1555
+  capability: 8.0
+  link_gb_s: 300
+
+l40s:
+  names: NVIDIA L40S
+  memory_mib: 46068
+  tflops: 362
+  fp32_tflops: 91.6
+  bandwidth_gb_s: 864
+  capability: 8.9
+
 a100-80gb:
-  {names: (NVIDIA )?A100-SXM4?-80GB, memory_mib: 81920, tflops: 312, fp32_tflops: 19.5, bandwidth_gb_s: 2039, capability: 8.0}
+  names: (NVIDIA )?A100-SXM4?-80GB
+  memory_mib: 81920
+  tflops: 312
+  fp32_tflops: 19.5
+  bandwidth_gb_s: 2039
+  capability: 8.0
+  link_gb_s: 300
+
 a100-80gb-pcie:
-  {names: NVIDIA A100 80GB PCIe, memory_mib: 81920, tflops: 312, fp32_tflops: 19.5, bandwidth_gb_s: 1935, capability: 8.0}
+  names: NVIDIA A100 80GB PCIe
+  memory_mib: 81920
+  tflops: 312
+  fp32_tflops: 19.5
+  bandwidth_gb_s: 1935
+  capability: 8.0
+
 h100-80gb:
-  {names: NVIDIA H100 80GB HBM3, memory_mib: 81559, tflops: 989, fp32_tflops: 67, bandwidth_gb_s: 3350, capability: 9.0}
+  names: NVIDIA H100 80GB HBM3
+  memory_mib: 81559
+  tflops: 989
+  fp32_tflops: 67
+  bandwidth_gb_s: 3350
+  capability: 9.0
+  link_gb_s: 450
+
 h100-pcie:
-  {names: NVIDIA H100 PCIe, memory_mib: 81559, tflops: 756, fp32_tflops: 51, bandwidth_gb_s: 2000, capability: 9.0}
+  names: NVIDIA H100 PCIe
+  memory_mib: 81559
+  tflops: 756
+  fp32_tflops: 51
+  bandwidth_gb_s: 2000
+  capability: 9.0
+  link_gb_s: 64
+
 h100-nvl:
-  {names: NVIDIA H100 NVL, memory_mib: 95830, tflops: 835, fp32_tflops: 60, bandwidth_gb_s: 3900, capability: 9.0}
-h200: {names: NVIDIA H200, memory_mib: 143771, tflops: 989, fp32_tflops: 67, bandwidth_gb_s: 4800, capability: 9.0}
-b200: {names: NVIDIA B200, memory_mib: 183359, tflops: 2250, fp32_tflops: 75, bandwidth_gb_s: 8000, capability: 10.0}
+  names: NVIDIA H100 NVL
+  memory_mib: 95830
+  tflops: 835
+  fp32_tflops: 60
+  bandwidth_gb_s: 3900
+  capability: 9.0
+  link_gb_s: 64
+
+h200:
+  names: NVIDIA H200
+  memory_mib: 143771
+  tflops: 989
+  fp32_tflops: 67
+  bandwidth_gb_s: 4800
+  capability: 9.0
+  link_gb_s: 450
+
+b200:
+  names: NVIDIA B200
+  memory_mib: 183359
+  tflops: 2250
+  fp32_tflops: 75
+  bandwidth_gb_s: 8000
+  capability: 10.0
+  link_gb_s: 900

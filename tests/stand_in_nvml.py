@@ -1,5 +1,6 @@
 """A driver for pynvml's real signatures, structures and errors."""
 
+import ctypes
 import os
 from dataclasses import dataclass, field
 from unittest.mock import create_autospec
@@ -35,6 +36,8 @@ class Driver:
             "nvmlDeviceGetEnforcedPowerLimit": lambda handle: 700_000,
             "nvmlDeviceGetPowerUsage": lambda handle: 500_000,
             "nvmlDeviceGetTotalEnergyConsumption": lambda handle: self.energy_mj,
+            "nvmlDeviceGetCpuAffinity": lambda handle, words: (ctypes.c_ulonglong * words)(0b1100, 1),
+            "nvmlDeviceGetP2PStatus": lambda one, other, index: pynvml.NVML_P2P_STATUS_OK,
             "nvmlDeviceGetClockInfo": lambda handle, kind: 1980,
             "nvmlDeviceGetTemperature": lambda handle, sensor: 60,
             "nvmlDeviceGetCurrentClocksEventReasons": lambda handle: self.reasons,

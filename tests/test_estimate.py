@@ -109,6 +109,17 @@ class TestCalibration:
         assert estimate.peak_allocated_bytes == pytest.approx(truth.peak_allocated_bytes, rel=0.001)
         assert estimate.peak_device_bytes == pytest.approx(truth.peak_device_bytes, rel=0.001)
 
+    def test_one_wild_repeat_is_outvoted(self):
+        rows = [self.row(2048), self.row(2048), self.row(2048, slower=3)]
+        assert self.estimate(*rows).tokens_per_s == pytest.approx(self.row(3072).tokens_per_s, rel=0.03)
+
+    def test_a_measured_answer_agrees_with_itself(self):
+        row = self.row(3072, more=1.5).model_copy(update={"peak_device_bytes": None})
+        estimate = self.estimate(row)
+        assert row.peak_allocated_bytes < estimate.intervals["least_capacity_bytes"][0] <= estimate.least_capacity_bytes
+        assert estimate.peak_device_bytes > estimate.peak_reserved_bytes == row.peak_reserved_bytes
+        assert min(estimate.breakdown.values()) >= 0
+
     def test_other_cards_and_spoiled_figures_do_not(self):
         plain = self.estimate()
         assert self.estimate(self.row(1024, gpu="h200"), self.row(2048, flags=[flags.SHARED_CARD])) == plain
@@ -128,6 +139,7 @@ class TestCalibration:
         ran_out = stand_in_row(gpu_job(seq_len=2048), "oom")
         assert [self.estimate(ran_out, seq_len=size).fits for size in (1024, 2048, 3072)] == [True, False, False]
         assert self.estimate(ran_out.model_copy(update={"flags": [flags.SHARED_CARD]})).fits
+        assert self.estimate(ran_out, self.row(4096)).fits
 
 
 def test_an_estimate_needs_no_gpu_and_no_network_and_the_second_no_torch(cli):
@@ -160,6 +172,11 @@ def test_a_job_that_does_not_fit_gets_changes_that_do(cli):
     assert not estimate["fits"]
     assert [list(change["settings"]) for change in estimate["changes"]] == [["attention"], ["batch_size", "grad_accum"]]
     assert "batch_size=1 grad_accum=64" in cli(*job).out
+
+
+def test_the_smallest_card_is_one_whose_own_kernels_fit(cli):
+    job = ["estimate", "model=tiny", "precision=fp16", "seq_len=32768", "gpu=h200,t4", "--json"]
+    assert [(e["fits"], e["smallest_gpu"]) for e in cli(*job).json] == [(True, "l4"), (False, "l4")]
 
 
 def test_cuda_kernels_are_modelled(tmp_path):
@@ -211,6 +228,8 @@ def test_validate_meets_the_targets_on_published_runs(cli):
     published = {s["quantity"]: s for s in report["scores"] if s["source"] == "published runs"}
     targets = {"peak_allocated_bytes": 0.05, "peak_device_bytes": 0.06, "tokens_per_s": 0.1, "fits": 0}
     assert all(published[name]["mean_error"] <= target for name, target in targets.items()), published
+    scores = {(s["source"], s["quantity"]): s for s in report["scores"]}
+    assert scores["published runs, several GPUs", "peak_allocated_bytes"]["mean_error"] < 0.1
     assert all(s["in_sample"] == (s["source"] == "our rows") for s in report["scores"])
     assert len(report["reference"]) == 10
     assert "V2" in cli("validate").out

@@ -43,6 +43,15 @@ def test_out_of_memory_is_a_result(cli):
     assert row["failure"]["requested_bytes"] > 2**30
 
 
+def test_two_cards(cli):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two cards")
+    for row in cli(*SMALL, "gpus=2", "strategy=ddp,fsdp", "method=qlora").json:
+        assert row["status"] == "ok", row["failure"]
+        assert row["interconnect"] in ("nvlink", "pcie")
+        assert all(rank["peak_device_bytes"] > rank["peak_reserved_bytes"] for rank in row["ranks"])
+
+
 def test_a_neighbour_is_flagged(cli):
     held = [torch.ones(2**28, device=f"cuda:{index}") for index in range(torch.cuda.device_count())]
     (row,) = cli(*SMALL, "steps=3").json

@@ -6,9 +6,9 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from harness.measure.gauges import profiled_peak_bytes
-from harness.workload import census
+from harness.workload import census, step
 from harness.workload.batches import Tokens, batches
-from harness.workload.model import adapt, load_base
+from harness.workload.model import load_base
 from harness.workload.step import LEARNING_RATE, Training
 from tests.helpers import ARCHITECTURES, job_of, model_folder
 
@@ -17,8 +17,7 @@ OPTIMIZERS = {"adamw": "adamw_torch_fused", "adamw_foreach": "adamw_torch", "ada
 
 
 def build(job, device=CPU):
-    torch.manual_seed(0)
-    return adapt(load_base(job, device), job.trial)
+    return step.build(job, device)
 
 
 def first_batches(job, count, vocab_size=512):

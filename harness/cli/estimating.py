@@ -15,6 +15,7 @@ from harness.publish.table import name_of
 from harness.trial.presets import Presets
 
 MOST_TRACED_IN_A_DRY_RUN = 48
+MOST_LISTED_WITH_TRACES = 500  # Past this, a few traces would say nothing about the sweep.
 
 
 def estimate(arguments: Namespace) -> int:
@@ -32,12 +33,16 @@ def estimate(arguments: Namespace) -> int:
 def dry_run(sweep: Sweep, *, as_json: bool) -> int:
     jobs = jobs_of(sweep)
     check_models(jobs)
-    most_new = MOST_TRACED_IN_A_DRY_RUN if len(jobs) <= MOST_TRACED_IN_A_DRY_RUN else 0
+    most_new = MOST_TRACED_IN_A_DRY_RUN if len(jobs) <= MOST_LISTED_WITH_TRACES else 0
     results = Forecaster(sweep).forecasts(jobs, advise=False, most_new=most_new)
     if as_json:
         print_json(results)
         return 0
-    times = [result.measuring_s * sweep.options.repeats for result in results if isinstance(result, Forecast)]
+    times = [
+        result.measuring_s * result.trial.gpus * sweep.options.repeats
+        for result in results
+        if isinstance(result, Forecast)
+    ]
     covered = "" if len(times) == len(results) else f" for the {len(times)} that have an estimate"
     duration = f", about {sum(times) / 60:.1f} minutes of GPU time{covered}" if times else ""
     print(f"{estimates_table(results)}\n\n{len(jobs)} trials{duration}")

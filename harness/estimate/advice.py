@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from harness.estimate.estimator import Estimate, Estimator
+from harness.estimate.estimator import Estimator
 from harness.estimate.footprint import prepare
 from harness.estimate.limit import ceiling, largest
 from harness.estimate.target import Target
@@ -37,13 +37,19 @@ def maximised(estimator: Estimator, job: Job, target: Target, dimension: Dimensi
     return job.having(**{dimension: size or SMALLEST[dimension]})
 
 
-def smallest_card(estimate: Estimate, cards: list[Target]) -> str | None:
+def smallest_card(estimator: Estimator, job: Job, target: Target, cards: list[Target]) -> str | None:
     """The card with the least memory that holds the job without being marginal, or else at all."""
-    able = [card for card in cards if not card.lacks(estimate.trial) and (estimate.fits or card.name != estimate.on)]
-    for need in (estimate.intervals["least_capacity_bytes"][1], estimate.least_capacity_bytes):
-        if roomy := [card for card in able if card.capacity_bytes >= need]:
-            return min(roomy, key=lambda card: card.capacity_bytes).name
-    return None
+    here = estimator.estimate(job, target)
+    marginal = None
+    for card in sorted(cards, key=lambda card: card.capacity_bytes):
+        # Another card's kernels may need more, or less, so only one of the same backend is ruled out unseen.
+        too_small = card.backend == target.backend and card.capacity_bytes < here.peak_allocated_bytes
+        if too_small or card.lacks(job.trial):
+            continue
+        if (there := estimator.estimate(job, card)).fits and not there.marginal:
+            return card.name
+        marginal = marginal or (card.name if there.fits else None)
+    return marginal
 
 
 def changes_to_fit(estimator: Estimator, job: Job, target: Target, attention: list[str]) -> list[Change]:
@@ -81,6 +87,8 @@ def _savings(trial: Trial, target: Target, attention: list[str]) -> Iterator[Set
         yield {"batch_size": 1, "grad_accum": trial.batch_size * trial.grad_accum}
     if not trial.checkpointing:
         yield {"checkpointing": True}
+    if trial.gpus > 1 and trial.strategy != "fsdp" and "8bit" not in trial.optimizer and not trial.lora.dora:
+        yield {"strategy": "fsdp"}
     if trial.attention == "eager" and "sdpa" in attention:
         yield {"attention": "sdpa"}
     if target.is_gpu and not trial.expandable_segments:
@@ -89,7 +97,7 @@ def _savings(trial: Trial, target: Target, attention: list[str]) -> Iterator[Set
         yield {"precision": "bf16", "autocast": "auto"}
     if trial.method == "qlora" and trial.qlora.upcast:
         yield {"qlora.upcast": False}
-    if trial.method == "full" and "8bit" not in trial.optimizer:
+    if trial.method == "full" and "8bit" not in trial.optimizer and not trial.is_sharded:
         yield {"optimizer": "adamw_8bit"}
     if trial.method != "qlora":
         yield {"method": "lora"} if trial.method == "full" else {"method": "qlora", "qlora.upcast": False}

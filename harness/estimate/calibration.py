@@ -3,27 +3,40 @@
 import contextlib
 import math
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 from pydantic import BaseModel
 
 from harness import cache
 from harness.estimate.allocator import MIB
-from harness.estimate.evidence import Observation
+from harness.estimate.evidence import FIGURES, Observation
 from harness.estimate.footprint import footprint, prepare, trace_key
 from harness.estimate.shipped import shipped_work
 from harness.estimate.speed import SpeedModel, Timing, pooled
-from harness.estimate.target import CONTEXT_BYTES, Target
+from harness.estimate.target import Target, outside_allocator_bytes
 from harness.estimate.trace import Untraceable
+from harness.trial.settings import Trial
 
 MOST_JOBS = 32  # Each costs a trace, and more add little to so few constants.
 _OWN_NOISE = 0.03
-# Another trainer on older libraries may be this much faster or slower, and all rows of one source are off alike, so
-# together they get the weight of one.
-_SOURCE_NOISE = 0.2
+# Other library releases, and still more another trainer, may be this much faster or slower. All rows of one such source
+# are off alike, so together they get the weight of one.
+_SOURCE_NOISE = {"ours": 0.06, "published": 0.2}
 _CONTEXT_SPREAD = 128 * MIB
+
+
+class Mode(NamedTuple):
+    """Rows of one mode say nothing about the memory of another."""
+
+    expandable: bool
+    several: bool  # Cards.
+
+    @classmethod
+    def of(cls, trial: Trial) -> Self:
+        return cls(trial.expandable_segments, trial.gpus > 1)
 
 
 class Correction(NamedTuple):
@@ -51,57 +64,82 @@ class Calibration(BaseModel, frozen=True):
     published_rows: int
 
     @classmethod
-    def of(cls, target: Target, evidence: Sequence[Observation], *, expandable: bool) -> Self:
-        own = [seen for seen in evidence if seen.target.name == target.name and seen.figures]
-        question = [target.name, target.card.model_dump(), expandable, [s.row.id if s.row else s.cells for s in own]]
-        return cache.recall(cls, question) or cache.keep(question, cls._fit(target, own, expandable))
+    def of(cls, target: Target, evidence: Sequence[Observation], mode: Mode) -> Self:
+        here = [seen for seen in evidence if seen.target.name == target.name and seen.figures]
+        rows = [(seen.row.id if seen.row else seen.cells, seen.figures) for seen in here]
+        question = [target.name, target.card.model_dump(), mode, rows]
+        return cache.recall(cls, question) or cache.keep(question, cls._fit(target, here, mode))
 
     @classmethod
-    def _fit(cls, target: Target, evidence: list[Observation], expandable: bool) -> Self:
-        chosen = _spread_out(evidence)
-        # Memory depends on library releases and on the allocator's mode, so only like rows may bend it.
-        alike = [s for s in chosen if s.is_current and s.job.trial.expandable_segments == expandable]
-        timed = [seen for seen in chosen if "tokens_per_s" in seen.figures]
-        shipped = shipped_work()
-        prepare((s.job, target) for s in (*alike, *(s for s in timed if trace_key(s.job, target) not in shipped)))
+    def _fit(cls, target: Target, evidence: list[Observation], mode: Mode) -> Self:
+        chosen = _one_for_each_job(evidence)
+        # Memory depends on library releases and on the mode, so only like rows may bend it.
+        alike = [seen for seen in chosen if seen.is_current and Mode.of(seen.job.trial) == mode]
+        # Ranks on a CPU compete for its cores, which the speed model knows nothing of.
+        timed = [s for s in chosen if target.is_gpu or Mode.of(s.job.trial).several == mode.several]
+        timed = [seen for seen in timed if "tokens_per_s" in seen.figures]
+        unshipped = [seen for seen in timed if trace_key(seen.job, target) not in shipped_work()]
+        prepare((seen.job, target) for seen in (*alike, *unshipped))
 
-        sources = Counter(seen.cells["source"] for seen in timed if seen.cells)
-        timings, ratios = [], {"allocated": list[float](), "reserved": list[float]()}
-        for seen in timed:
-            with contextlib.suppress(Untraceable):
-                work = shipped.get(trace_key(seen.job, target)) or footprint(seen.job, target).work
-                step_s = seen.job.trial.step_tokens / seen.figures["tokens_per_s"]
-                noise = _SOURCE_NOISE * sources[seen.cells["source"]] ** 0.5 if seen.cells else _OWN_NOISE
-                timings.append(Timing(work, step_s, noise))
-        for seen in alike:
-            for name, found in ratios.items():
-                if measured := seen.figures.get(f"peak_{name}_bytes"):
-                    with contextlib.suppress(Untraceable):
-                        found.append(math.log(measured / getattr(footprint(seen.job, target), name)))
-        contexts = [
-            seen.figures["peak_device_bytes"] - seen.figures["peak_reserved_bytes"]
-            for seen in evidence
-            if {"peak_device_bytes", "peak_reserved_bytes"} <= seen.figures.keys()
-            and "paged" not in seen.job.trial.optimizer
-        ]
+        allocated, reserved = (_log_ratios(alike, name) for name in ("allocated", "reserved"))
+        doubt = 2 if mode.several else 1  # Streams of their own, and buffers that no trace sees.
+        context = Correction(outside_allocator_bytes(several=mode.several), _CONTEXT_SPREAD * doubt)
         capacities = [size for seen in evidence if seen.row and (size := seen.row.environment.capacity_bytes)]
         published = sum(seen.origin == "published" for seen in timed)
         return cls(
-            allocated=Correction(0, 0.04 if target.is_gpu else 0.015).given(ratios["allocated"]),
-            reserved=Correction(0, 0.08).given(ratios["reserved"]),
-            context=Correction(CONTEXT_BYTES, _CONTEXT_SPREAD).given(contexts) if target.is_gpu else Correction(0, 0),
+            allocated=Correction(0, (0.04 if target.is_gpu else 0.015) * doubt).given(allocated),
+            reserved=Correction(0, 0.08 * doubt).given(reserved),
+            context=context.given(_contexts(evidence, mode)) if target.is_gpu else Correction(0, 0),
             capacity_bytes=statistics.median_low(capacities or [target.capacity_bytes]),
-            speed=SpeedModel.fit(timings, target),
-            memory_rows=len(ratios["allocated"]),
-            speed_rows=len(timings) - published,
+            speed=SpeedModel.fit(_timings(timed), target),
+            memory_rows=len(allocated),
+            speed_rows=len(timed) - published,
             published_rows=published,
         )
 
 
-def _spread_out(evidence: list[Observation]) -> list[Observation]:
-    """The fullest and latest row of each job, and of those at most MOST_JOBS, besides the published ones."""
-    ours = sorted((s for s in evidence if s.row), key=lambda seen: (seen.is_current, len(seen.figures)))
-    best = {seen.row.trial_id: seen for seen in ours if seen.row}
+def _one_for_each_job(evidence: list[Observation]) -> list[Observation]:
+    """At most MOST_JOBS of ours, each with the medians of its rows, and the published ones."""
+    repeats: dict[tuple[bool, str], list[Observation]] = defaultdict(list)
+    for seen in evidence:
+        if seen.row:
+            repeats[not seen.is_current, seen.row.trial_id].append(seen)
+
+    def median(rows: list[Observation]) -> Observation:
+        values = {name: [seen.figures[name] for seen in rows if name in seen.figures] for name in FIGURES}
+        return replace(rows[-1], figures={name: statistics.median(each) for name, each in values.items() if each})
+
     # An identity is a hash, so this order is a fair sample, and one that new rows hardly change.
-    sample = sorted(best, key=lambda identity: (not best[identity].is_current, identity))[:MOST_JOBS]
-    return [best[identity] for identity in sample] + [seen for seen in evidence if seen.origin == "published"]
+    return [median(repeats[key]) for key in sorted(repeats)[:MOST_JOBS]] + [seen for seen in evidence if not seen.row]
+
+
+def _timings(timed: list[Observation]) -> list[Timing]:
+    def source(seen: Observation) -> str:
+        return str(seen.row.environment.libraries if seen.row else seen.cells and seen.cells["source"])
+
+    sizes, timings = Counter(map(source, timed)), []
+    for seen in timed:
+        noise = _OWN_NOISE if seen.is_current else _SOURCE_NOISE[seen.origin] * sizes[source(seen)] ** 0.5
+        with contextlib.suppress(Untraceable):
+            work = shipped_work().get(trace_key(seen.job, seen.target)) or footprint(seen.job, seen.target).work
+            timings.append(Timing(work, seen.job.trial.step_tokens / seen.figures["tokens_per_s"], noise))
+    return timings
+
+
+def _log_ratios(alike: list[Observation], name: str) -> list[float]:
+    ratios = []
+    for seen in alike:
+        if measured := seen.figures.get(f"peak_{name}_bytes"):
+            with contextlib.suppress(Untraceable):
+                ratios.append(math.log(measured / getattr(footprint(seen.job, seen.target), name)))
+    return ratios
+
+
+def _contexts(evidence: list[Observation], mode: Mode) -> list[float]:
+    return [
+        seen.figures["peak_device_bytes"] - seen.figures["peak_reserved_bytes"]
+        for seen in evidence
+        if {"peak_device_bytes", "peak_reserved_bytes"} <= seen.figures.keys()
+        and Mode.of(seen.job.trial).several == mode.several
+        and not ("paged" in seen.job.trial.optimizer or (seen.row and seen.row.environment.allocator))
+    ]

@@ -23,7 +23,7 @@ _LOOK_UPS = ("embedding", "index", "index_select", "gather", "nll_loss_forward")
 _FILLS = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "nll_loss_backward")
 
 
-def cost_of(func: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor] | None) -> Cost | None:
+def cost_of(func: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor] | None, *, cuda: bool) -> Cost | None:
     """None where no kernel is launched. `outputs` is None for an operation that writes to its first argument."""
     name = func._schema.name.partition("::")[2]
     if "empty" in name:
@@ -44,6 +44,8 @@ def cost_of(func: Any, args: Any, kwargs: Any, outputs: list[torch.Tensor] | Non
         backward = name.endswith("backward")
         query = args[backward]
         return attention_cost(query, query.shape[-2] / 2, backward=backward)
+    if name == "_softmax_backward_data" and cuda:  # ATen/native/cuda/SoftMax.cu first stores gradient × output.
+        return Cost("memory", 0, 2 * (read + written), (args[0].nbytes,))
     if name == "copy_" or name in _FILLS:
         return Cost("memory", 0, read if name == "copy_" else written)
     return Cost("memory", 0, 2 * written if name in _LOOK_UPS else read + written)

@@ -7,14 +7,15 @@ from typing import Literal
 
 from pydantic import BaseModel, computed_field
 
-from harness.estimate.calibration import Calibration
+from harness.estimate.calibration import Calibration, Mode
 from harness.estimate.evidence import FIGURES, Observation
 from harness.estimate.footprint import Footprint, footprint
 from harness.estimate.target import Target
-from harness.trial.job import Job
+from harness.trial.job import Job, digest
 from harness.trial.settings import Trial
 
 Range = tuple[float, float]
+Figures = dict[str, tuple[float, Range]]
 PARTS = ("weights", "activations", "logits", "gradients", "optimizer")
 _Z = 1.96
 
@@ -47,41 +48,39 @@ class Estimator:
         self._evidence = evidence
         self._calibrations: dict[object, Calibration] = {}
         self._rows_of: dict[object, list[Observation]] = defaultdict(list)
-        self._ran_out: dict[object, list[Trial]] = defaultdict(list)
+        self._families: dict[object, list[Observation]] = defaultdict(list)
         for seen in evidence if answers else ():
-            if seen.is_current and seen.ran_out:
-                self._ran_out[_family(seen.job), seen.target.name].append(seen.job.trial)
-            elif seen.is_current and seen.row:
-                self._rows_of[seen.row.trial_id, seen.target.name].append(seen)
+            if seen.is_current and seen.row:
+                self._families[_family(seen.job.trial), seen.target.name].append(seen)
+                if not seen.ran_out:
+                    self._rows_of[seen.row.trial_id, seen.target.name].append(seen)
 
-    def calibration(self, target: Target, expandable: bool) -> Calibration:
-        key = target.name, expandable
+    def calibration(self, target: Target, mode: Mode) -> Calibration:
+        key = target.name, mode
         if key not in self._calibrations:
-            self._calibrations[key] = Calibration.of(target, self._evidence, expandable=expandable)
+            self._calibrations[key] = Calibration.of(target, self._evidence, mode)
         return self._calibrations[key]
 
     def estimate(self, job: Job, target: Target, real_share: float = 1) -> Estimate:
         """`real_share` of the job's tokens are not padding."""
         trial, traced = job.trial, footprint(job, target)
-        calibration = self.calibration(target, trial.expandable_segments)
+        calibration = self.calibration(target, Mode.of(trial))
         figures = _predict(traced, calibration, target, trial.step_tokens * real_share)
+        capacity, basis = calibration.capacity_bytes, _basis(calibration, target)
         least, (low, high) = figures["least_capacity_bytes"]
-        fits, marginal = least <= calibration.capacity_bytes, low <= calibration.capacity_bytes < high
-        basis = _basis(calibration, target)
-
         rows = self._rows_of.get((job.identity, target.name), [])
         measured = _measured(rows)
-        figures |= measured
-        if rows:
-            fits, marginal = True, False
-            least = min(least, figures["peak_device_bytes" if target.is_gpu else "peak_allocated_bytes"][0])
-            figures["least_capacity_bytes"] = least, (min(low, least), min(high, calibration.capacity_bytes))
+        if rows:  # It has run here, so it needs no more than the card, and no less than it allocated.
+            figures = _overruled(figures, measured)
+            floor = measured.get("peak_allocated_bytes", (0,))[0] + calibration.context.value
+            top = min(capacity, max(floor, measured.get("peak_device_bytes", (capacity if target.is_gpu else 0,))[0]))
+            least, low, high = (min(max(value, floor), top) for value in (least, low, high))
             rest = "" if {"tokens_per_s", "peak_allocated_bytes"} <= measured.keys() else f" What they spoil: {basis}"
             basis = f"Measured: {len(rows)} row(s) of this job on {target.name}.{rest}"
         elif bound := self._smaller_that_ran_out(job, target):
-            fits, marginal, least = False, False, max(least, calibration.capacity_bytes + 1)
-            figures["least_capacity_bytes"] = least, (max(low, calibration.capacity_bytes), max(high, least))
+            least, low, high = max(least, capacity + 1), max(low, capacity + 1), max(high, capacity * high / least)
             basis = f"Measured: it ran out of memory at {bound.batch_size} × {bound.seq_len} tokens. {basis}"
+        figures["least_capacity_bytes"] = least, (low, high)
 
         sizes = {name: round(value) for name, (value, _) in figures.items() if name.endswith("bytes")}
         return Estimate(
@@ -91,27 +90,48 @@ class Estimator:
             peak_reserved_bytes=sizes.get("peak_reserved_bytes"),
             peak_device_bytes=sizes.get("peak_device_bytes"),
             least_capacity_bytes=sizes["least_capacity_bytes"],
-            capacity_bytes=calibration.capacity_bytes,
+            capacity_bytes=capacity,
             tokens_per_s=figures["tokens_per_s"][0],
             intervals={name: interval for name, (_, interval) in figures.items()},
             measured=list(measured),
-            fits=fits,
-            marginal=marginal,
+            fits=least <= capacity,
+            marginal=low <= capacity < high,
             breakdown=_breakdown(traced, sizes),
             basis=basis,
         )
 
     def _smaller_that_ran_out(self, job: Job, target: Target) -> Trial | None:
-        trial, failed = job.trial, self._ran_out.get((_family(job), target.name), [])
-        return next((t for t in failed if t.seq_len <= trial.seq_len and t.batch_size <= trial.batch_size), None)
+        """A bound, unless a job at least as large has run."""
+        kin = [
+            s
+            for s in self._families.get((_family(job.trial), target.name), [])
+            if s.job.architecture == job.architecture
+        ]
+        ran = [seen.job.trial for seen in kin if not seen.ran_out]
+        failed = [seen.job.trial for seen in kin if seen.ran_out and _within(seen.job.trial, job.trial)]
+        return next((trial for trial in failed if not any(_within(trial, larger) for larger in ran)), None)
 
 
-def _family(job: Job) -> str:
-    """The same for jobs that differ only in the size of a micro-batch."""
-    return job.having(seq_len=2, batch_size=1).identity
+def _family(trial: Trial) -> str:
+    """The same for trials that differ only in the size of a micro-batch, or in their model."""
+    return digest([trial.affecting_step() | {"seq_len": None, "batch_size": None}, trial.data == "synthetic"])
 
 
-def _predict(traced: Footprint, fit: Calibration, target: Target, tokens: float) -> dict[str, tuple[float, Range]]:
+def _within(smaller: Trial, larger: Trial) -> bool:
+    return smaller.seq_len <= larger.seq_len and smaller.batch_size <= larger.batch_size
+
+
+def _overruled(predicted: Figures, measured: Figures) -> Figures:
+    """Without NVML, the device's peak follows the measured reserve."""
+    figures = predicted | measured
+    if "peak_reserved_bytes" in measured and "peak_device_bytes" not in measured:
+        shift = measured["peak_reserved_bytes"][0] - predicted["peak_reserved_bytes"][0]
+        value, (low, high) = predicted["peak_device_bytes"]
+        figures["peak_device_bytes"] = value + shift, (low + shift, high + shift)
+    return figures
+
+
+def _predict(traced: Footprint, fit: Calibration, target: Target, tokens: float) -> Figures:
     def around(value: float, spread: float, plus: float = 0, plus_spread: float = 0) -> tuple[float, Range]:
         low, high = (value * math.exp(z * spread) + plus + z * plus_spread for z in (-_Z, _Z))
         return value + plus, (low, high)
@@ -135,7 +155,7 @@ def _predict(traced: Footprint, fit: Calibration, target: Target, tokens: float)
     return figures
 
 
-def _measured(rows: list[Observation]) -> dict[str, tuple[float, Range]]:
+def _measured(rows: list[Observation]) -> Figures:
     """Each figure's median over `rows`, and the range that they span."""
     figures = {}
     for name in FIGURES:

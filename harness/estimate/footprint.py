@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from harness import cache
 from harness.errors import BadInput
 from harness.estimate.allocator import Allocator, OutOfMemory
-from harness.estimate.target import CONTEXT_BYTES, Target
+from harness.estimate.target import Target, outside_allocator_bytes
 from harness.estimate.trace import Part, Trace, Untraceable, Work
 from harness.process import isolate
 from harness.trial.job import Job, digest
@@ -43,17 +43,37 @@ def cached_footprint(job: Job, target: Target) -> Footprint | None:
 def footprint(job: Job, target: Target, cancel: Event | None = None) -> Footprint:
     if found := cached_footprint(job, target):
         return found
+    found = _roomy(job, target, cancel)
+    room = target.capacity_bytes - outside_allocator_bytes(several=job.trial.gpus > 1)
+    if target.is_gpu and room < found.reserved:
+        trace = _trace(job, target, cancel)
+        # Packing is chancy, so a job can run in a little less than its least, or fail in a little more.
+        if allocator := _replay(trace, job, target, room) if room > found.allocated else None:
+            found = found.model_copy(update={"reserved": allocator.peak_reserved, "least": min(found.least, room)})
+        else:
+            least = max(found.least, room + 1)
+            found = found.model_copy(update={"reserved": least, "least": least})
+    return cache.keep(_question(job, target), found)
+
+
+def _roomy(job: Job, target: Target, cancel: Event | None) -> Footprint:
+    """The footprint on a device without limit, from which those on all cards follow."""
+    question = trace_key(job, target), job.trial.expandable_segments, target.workspace_bytes
+    if found := cache.recall(Footprint, question):
+        return found
     trace = _trace(job, target, cancel)
     parts = _parts_at_peak(trace)
-    if target.is_gpu:
-        allocator, least = _squeeze(trace, target, job.trial.expandable_segments)
+    allocated = reserved = least = sum(parts.values())
+    if allocator := target.is_gpu and _replay(trace, job, target, math.inf):
         allocated, reserved = allocator.peak_allocated, allocator.peak_reserved
-    else:
-        allocated = reserved = least = sum(parts.values())
+        too_little, least = allocated, reserved
+        while least > too_little * (1 + RESOLUTION):
+            middle = (too_little + least) // 2
+            too_little, least = (too_little, middle) if _replay(trace, job, target, middle) else (middle, least)
     found = Footprint(
         allocated=allocated, reserved=reserved, least=least, managed=trace.managed_bytes, parts=parts, work=trace.work
     )
-    return cache.keep(_question(job, target), found)
+    return cache.keep(question, found)
 
 
 def prepare(pairs: Iterable[tuple[Job, Target]]) -> None:
@@ -113,35 +133,16 @@ def _parts_at_peak(trace: Trace) -> dict[Part, int]:
     return dict(parts)
 
 
-def _squeeze(trace: Trace, target: Target, expandable: bool) -> tuple[Allocator, int]:
-    """The allocator after the job has run on `target`, and the least room in which it runs."""
-    later = trace.later_step()
-
-    def replay(room: float) -> Allocator | None:
-        allocator = Allocator(room, expandable=expandable)
-        try:
-            allocator.play(trace.load, trace.sizes)
-            loading = allocator.peak_reserved
-            allocator.empty_cache()
-            allocator.reset_peaks()
-            for handle in (-1, -2):  # The main thread's, and autograd's.
-                allocator.take(handle, target.workspace_bytes)
-            allocator.play([*trace.step, *later], trace.sizes)
-        except OutOfMemory:
-            return None
-        enough.append(max(loading, allocator.peak_reserved))
-        return allocator
-
-    enough: list[int] = []
-    room = target.capacity_bytes - CONTEXT_BYTES
-    on_target = replay(room)
-    tightest = on_target or replay(math.inf)
-    assert tightest is not None
-    too_little = max(tightest.peak_allocated, 0 if on_target else room)
-    while enough[-1] > too_little * (1 + RESOLUTION):
-        middle = (too_little + enough[-1]) // 2
-        if tighter := replay(middle):
-            tightest = tighter
-        else:
-            too_little = middle
-    return on_target or tightest, enough[-1] if on_target else max(enough[-1], room + 1)
+def _replay(trace: Trace, job: Job, target: Target, room: float) -> Allocator | None:
+    """The allocator after loading and two steps, or None if they do not fit into `room`."""
+    allocator = Allocator(room, expandable=job.trial.expandable_segments)
+    try:
+        allocator.play(trace.load, trace.sizes)
+        allocator.empty_cache()
+        allocator.reset_peaks()
+        for handle in (-1, -2):  # The main thread's, and autograd's.
+            allocator.take(handle, target.workspace_bytes)
+        allocator.play([*trace.step, *trace.later_step()], trace.sizes)
+    except OutOfMemory:
+        return None
+    return allocator

@@ -15,10 +15,12 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from harness.errors import first_line
+from harness.estimate.collectives import collective_cost, collective_result
 from harness.estimate.costs import SHAPE_RULES, Cost, cost_of
 from harness.estimate.trace import Untraceable
 
@@ -45,8 +47,9 @@ class Plan(NamedTuple):
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, most_real_integers: int) -> None:
+    def __init__(self, most_real_integers: int, ranks: int, *, cuda: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._ranks, self._cuda = ranks, cuda
         self.events: list[int] = []
         self.sizes: list[int] = []
         self.widths: list[int] = []  # The last dimension of the tensor that each block was made for.
@@ -73,7 +76,11 @@ class Tracer(TorchDispatchMode):
 
             return patch.object(torch.Tensor, name, method)
 
-        with guarded("tolist"), guarded("numpy"), self:  # These two read memory without asking the dispatcher.
+        # None of these asks the dispatcher. FSDP frees and refills a gathered layer by resizing its storage.
+        resizing = patch.multiple(
+            torch.UntypedStorage, create=True, resize_=_bound(self._resize), size=_bound(self._size)
+        )
+        with guarded("tolist"), guarded("numpy"), resizing, self:
             yield
 
     def block_of(self, tensor: torch.Tensor) -> int | None:
@@ -84,11 +91,22 @@ class Tracer(TorchDispatchMode):
         return launches
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._ranks > 1:
+            if DTensor in types:
+                return NotImplemented  # It comes back as operations on the local shards.
+            if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # DTensor is working out shapes.
+                return func(*args, **kwargs or {})
         handler = self._handlers.get(func) or self._handlers.setdefault(func, self._handler(func))
         return handler(*args, **kwargs) if kwargs else handler(*args)
 
     def _handler(self, func: Any) -> Callable[..., Any]:
         schema = func._schema
+        if func.namespace == "c10d":
+            return functools.partial(self._collective, func)
+        if func.namespace == "_c10d_functional":  # Only the gradient's norm goes this way.
+            return lambda tensor, *_: tensor
+        if schema.name == "fsdp::all_gather_copy_in":
+            return self._copy_in
         if (
             func.is_view
             or schema.name in _ALIASES
@@ -97,6 +115,25 @@ class Tracer(TorchDispatchMode):
         ):
             return functools.partial(self._literal, func) if schema.name == "aten::lift_fresh" else func._op
         return functools.partial(self._mutate if schema.is_mutable else self._compute, func)
+
+    def _collective(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        cost = collective_cost(func, args, cuda=self._cuda)
+        self.launches.append(cost)
+        self.events += [~block for block in [self._take(size, 0) for size in cost.scratch]]
+        return collective_result(func, args)
+
+    def _copy_in(self, shards: Any, whole: torch.Tensor, sizes: Any, length: int, rank: int) -> Any:
+        own = whole.narrow(0, length * rank, length)
+        self.launches.append(Cost("memory", 0, 2 * own.nbytes))
+        return own, whole
+
+    def _size(self, storage: Any) -> int:
+        return int(storage.nbytes()) if storage._cdata in self._blocks else 0
+
+    def _resize(self, storage: Any, size: int) -> None:
+        if storage._cdata in self._blocks:
+            self._release(storage._cdata)
+        self._follow(storage, size, torch.Size())
 
     def _literal(self, func: Any, tensor: torch.Tensor) -> torch.Tensor:
         """torch.tensor(...) has made `tensor`. One from NumPy is the host's, and no allocator's."""
@@ -133,7 +170,7 @@ class Tracer(TorchDispatchMode):
         schema, tensors = func._schema, list[torch.Tensor]()
         key = func, _signature(args, tensors), _signature(kwargs.items(), tensors) if kwargs else None
         if (plan := self._plans.get(key)) is None:
-            plan = self._plans[key] = Plan(None, cost_of(func, args, kwargs, None), False, False)
+            plan = self._plans[key] = Plan(None, cost_of(func, args, kwargs, None, cuda=self._cuda), False, False)
         if plan.cost:
             self.launches.append(plan.cost)
         if all(map(self._is_known, tensors)):
@@ -164,7 +201,12 @@ class Tracer(TorchDispatchMode):
             torch.Tensor, lambda t: Layout(t.shape, t.stride(), t.dtype, t.untyped_storage().nbytes()), result
         )
         uninitialised = "empty" in func._schema.name
-        return Plan(layouts, cost_of(func, args, kwargs, made), small and not uninitialised, device.type == "meta")
+        return Plan(
+            layouts,
+            cost_of(func, args, kwargs, made, cuda=self._cuda),
+            small and not uninitialised,
+            device.type == "meta",
+        )
 
     def _is_known(self, tensor: torch.Tensor) -> bool:
         return tensor.data_ptr() < NOWHERE and not tensor.is_meta and tensor.untyped_storage() not in self._unknown
@@ -209,6 +251,11 @@ def _signature(values: Any, tensors: list[torch.Tensor]) -> tuple[Any, ...]:
         else:
             signature.append((value, type(value)))  # 1 == 1.0 == True, but they promote differently.
     return tuple(signature)
+
+
+def _bound(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A method of ours as a method of another class."""
+    return lambda *args: function(*args)
 
 
 def _as_meta(tensor: torch.Tensor) -> torch.Tensor:

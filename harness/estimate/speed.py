@@ -17,6 +17,8 @@ PRIOR = np.log([0.8, 0.5, 0.7, 15e-6])
 _GPU_PRIOR_SPREAD = np.array([0.2, 0.35, 0.3, 0.5])  # Standard deviations of their logarithms.
 _CPU_PRIOR_SPREAD = np.array([1.5, 1.5, 1.5, 1.0])
 _KERNEL_S = 2e-6  # Even an empty kernel holds a card this long.
+# Assumed, not fitted: the share of a link's rate that collectives reach, and of their time that computing cannot hide.
+_LINK_EFFICIENCY, _LINK_EXPOSED = 0.75, 0.5
 _PRIOR_MISFIT = 0.06  # What the model misses about a job, even with the right efficiencies.
 
 
@@ -37,12 +39,15 @@ def step_s(work: list[Work], target: Target, efficiencies: Array) -> float:
     }
     total = 0.0
     for phase in {item.phase for item in work}:
-        items = [item for item in work if item.phase == phase]
+        items = [item for item in work if item.phase == phase and item.unit != "link"]
+        sent = sum(item.bytes for item in work if item.phase == phase and item.unit == "link")
+        link = sent / (card.link_gb_s * 1e9 * _LINK_EFFICIENCY)
         launches = sum(item.launches for item in items)
         device = sum(i.flops / (tflops[i.unit] * 1e12) + i.bytes / (card.bandwidth_gb_s * 1e9 * memory) for i in items)
         host = launches * launch_s
-        # A card works while the host launches, so the slower sets the pace: a maximum, with its corner rounded.
-        total += ((device + launches * _KERNEL_S) ** 4 + host**4) ** 0.25 if target.is_gpu else device + host
+        # Card, host and link work at once, so the slowest sets the pace: a maximum, with its corner rounded.
+        busy = device + launches * _KERNEL_S + link * _LINK_EXPOSED
+        total += (busy**4 + host**4 + link**4) ** 0.25 if target.is_gpu else device + host + link
     return total
 
 

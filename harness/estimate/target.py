@@ -10,7 +10,12 @@ from harness.trial.presets import Card, Presets
 from harness.trial.settings import Trial
 
 CONTEXT_BYTES = 640 * MIB  # The middle of the 0.5 to 0.75 GiB that contexts are seen to take. Rows correct it.
+NCCL_BYTES = 768 * MIB  # Its buffers and kernels, with several cards. Assumed, until rows correct it.
 DEFAULT_GPU = "h100-80gb"
+
+
+def outside_allocator_bytes(*, several: bool) -> int:
+    return CONTEXT_BYTES + NCCL_BYTES * several
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,9 @@ def gpu_target(name: str, presets: Presets) -> Target:
 def cpu_target(name: str) -> Target:
     """No data sheet gives a CPU's ceilings. These are orders of magnitude, for rows to correct."""
     memory_mib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // MIB
-    card = Card(names="", memory_mib=memory_mib, tflops=0.3, fp32_tflops=0.3, bandwidth_gb_s=30, capability=6)
+    card = Card(
+        names="", memory_mib=memory_mib, tflops=0.3, fp32_tflops=0.3, bandwidth_gb_s=30, capability=6, link_gb_s=2
+    )
     return Target(name, card, is_gpu=False)
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 
 import torch
 
+from harness.estimate.collectives import join_imaginary_group
 from harness.estimate.costs import Cost
 from harness.estimate.cuda import imitate_cuda
 from harness.estimate.hollow import Tracer
@@ -14,8 +15,7 @@ from harness.trial.job import Job
 from harness.workload import census
 from harness.workload.anatomy import vocab_size
 from harness.workload.batches import Batch, batches
-from harness.workload.model import adapt, load_base
-from harness.workload.step import Phase, Training
+from harness.workload.step import Phase, Training, build
 
 PAGED_FROM = 100_000  # bitsandbytes keeps state of this many elements in managed memory.
 
@@ -23,18 +23,22 @@ PAGED_FROM = 100_000  # bitsandbytes keeps state of this many elements in manage
 def trace(job: Job, backend: Backend, padded: bool) -> Trace:
     """`job` has random weights and synthetic data; `padded` says whether its batches are to hold padding."""
     trial, device = job.trial, torch.device("cpu")
-    tracer = Tracer(most_real_integers=2 * trial.batch_size * trial.seq_len + 1024)
+    tracer = Tracer(
+        most_real_integers=2 * trial.batch_size * trial.seq_len + 1024, ranks=trial.gpus, cuda=backend != "cpu"
+    )
+    if trial.gpus > 1:
+        join_imaginary_group(trial.gpus)
     if backend != "cpu":
         imitate_cuda(tracer, has_flash=backend == "cuda")
     gc.disable()  # Collecting takes a third of the time, and a real run cannot count on it within a step either.
     with tracer.tracing():
-        model = adapt(load_base(job, device), trial)
+        model = build(job, device)
         training = Training(model, trial, device)
     gc.collect()
     loaded, weights = len(tracer.events), len(tracer.sizes)
 
     # From the second on, micro-batches are alike: each adds to gradients that are there already.
-    micro_batches = list(itertools.islice(batches(job, vocab_size(model)), min(trial.grad_accum, 2)))
+    micro_batches = list(itertools.islice(batches(job.having(gpus=1), vocab_size(model)), min(trial.grad_accum, 2)))
     if padded:
         _pad(micro_batches)
     launches: list[Counter[Cost]] = []
@@ -47,7 +51,7 @@ def trace(job: Job, backend: Backend, padded: bool) -> Trace:
         launches.append(tracer.take_launches())
         phases.append(phase)
         if phase == "optimizer":
-            gradients.update(tracer.block_of(p.grad) for p in training.trainable if p.grad is not None)
+            gradients.update(tracer.block_of(census.local(p.grad)) for p in training.trainable if p.grad is not None)
             updating = len(tracer.sizes)
 
     with tracer.tracing():
@@ -85,7 +89,7 @@ def _total(phases: list[Phase], launches: list[Counter[Cost]], repeats: list[int
     totals: dict[tuple[object, ...], Work] = {}
     for phase, costs, times in zip(phases, launches, repeats, strict=True):
         for cost, count in costs.items():
-            n, key = count * times, (phase, cost.unit)
+            n, key = count * (1 if cost.unit == "link" and phase == "backward" else times), (phase, cost.unit)
             so_far = totals.get(key, Work(phase, cost.unit, 0, 0, 0))
             totals[key] = so_far._replace(
                 launches=so_far.launches + n, flops=so_far.flops + n * cost.flops, bytes=so_far.bytes + n * cost.bytes

@@ -56,7 +56,7 @@ def predictions(evidence: list[Observation], tested: list[Observation]) -> Itera
 def scores(predicted: Sequence[tuple[Observation, Estimate, bool]]) -> list[Score]:
     groups: dict[tuple[str, str, str], list[tuple[float, bool | None, bool]]] = defaultdict(list)
     for seen, estimate, in_sample in predicted:
-        place = _SOURCES[seen.origin], seen.target.name
+        place = _SOURCES[seen.origin] + ", several GPUs" * (seen.job.trial.gpus > 1), seen.target.name
         for name, measured in seen.figures.items():
             low, high = estimate.intervals[name]
             groups[*place, name].append(

@@ -1,10 +1,101 @@
-"""Runs a job's ranks, inside the job's own process."""
+"""Runs a job's ranks, from inside the job's own process, with the launcher behind torchrun."""
 
+import os
+import signal
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+
+from harness.errors import first_line
 from harness.measure.machine import Device
+from harness.measure.nvml import interconnect
 from harness.measure.run import measure
-from harness.store.row import Row
+from harness.process import SpoiledFork, cause_of_death, host_oom_kills, start_method
+from harness.secrets import redact
+from harness.store.row import Environment, Failure, RankFigures, Row
 from harness.trial.job import Job
+
+# A rank that fails may only have lost a peer. It waits this long, so that the launcher sees the first cause first.
+_DEFERENCE_S = 2
+_WORST = (
+    *("peak_allocated_bytes", "peak_reserved_bytes", "peak_device_bytes", "allocator_retries", "load_s"),
+    *("load_peak_allocated_bytes", "load_peak_reserved_bytes", "load_peak_device_bytes"),
+)
 
 
 def measure_on(job: Job, devices: list[Device]) -> Row:
-    return measure(job, devices[0].environment)
+    environment, count = devices[0].environment, len(devices)
+    if count == 1:
+        return measure(job, environment, 0)
+    kills_before = host_oom_kills()
+    with tempfile.TemporaryDirectory() as scratch:
+        # Ranks are on one node, so nothing needs to listen beyond it.
+        variables = {name: os.environ.get(name, "lo") for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
+        ranks = start_processes(
+            name="rank",
+            entrypoint=_rank,
+            args={rank: (job, environment, rank, Path(scratch)) for rank in range(count)},
+            envs=dict.fromkeys(range(count), variables),
+            logs_specs=DefaultLogsSpecs(scratch),
+            start_method=start_method(),
+        )
+        result = ranks.wait(period=0.02)
+        assert result is not None
+        link = interconnect([device.uuid for device in devices]) if job.trial.device == "cuda" else "gloo"
+        if not result.failures:
+            return merged([result.return_values[rank] for rank in range(count)], link)
+        ((rank, death),) = result.failures.items()
+        if Path(scratch, "spoiled").exists():
+            raise SpoiledFork("a rank could not start CUDA")
+        if (report := Path(scratch, f"{rank}.json")).exists():
+            row = Row.model_validate_json(report.read_bytes())
+        else:
+            message, host_oom = cause_of_death(death.exitcode, kills_before)
+            failure = Failure(phase="unknown", message=message, memory="host" if host_oom else None, rank=rank)
+            row = Row.of(job, environment, "error", failure=failure)
+        return row.model_copy(update={"interconnect": link})
+
+
+def merged(rows: list[Row], link: str | None) -> Row:
+    """Tokens and energy are summed; time and memory are the worst rank's."""
+    slowest = max(rows, key=lambda row: sum(row.step_s))
+    update: dict[str, object] = {"interconnect": link}
+    for name in ("step_tokens", "step_padded_tokens", "step_loss_tokens"):
+        update[name] = [sum(counts) for counts in zip(*(getattr(row, name) for row in rows), strict=True)]
+    for name in (*_WORST, "energy_j"):
+        values = [getattr(row, name) for row in rows]
+        update[name] = None if None in values else sum(values) if name == "energy_j" else max(values)
+    losses = zip(*(row.step_loss for row in rows), strict=True)
+    update["step_loss"] = [None if None in step else sum(filter(None, step)) / len(step) for step in losses]
+    update["flags"] = list({flag.name: flag for row in rows for flag in row.flags}.values())
+    update["missing"] = {name: reason for row in rows for name, reason in row.missing.items()}
+    update["ranks"] = [RankFigures(total_s=sum(row.step_s), **row.model_dump()) for row in rows]
+    return slowest.model_copy(update=update)
+
+
+def _rank(job: Job, environment: Environment, rank: int, scratch: Path) -> Row:
+    """A rank that has no result exits, which makes the launcher end the others."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # The launcher's own handler could not interrupt a collective.
+    backend = "cpu:gloo,cuda:nccl" if job.trial.device == "cuda" else "gloo"
+
+    def join() -> None:
+        dist.init_process_group(backend, init_method=(scratch / "store").as_uri(), rank=rank, world_size=job.trial.gpus)
+
+    try:
+        row = measure(job, environment, rank, join)
+    except Exception as error:
+        traceback.print_exc()
+        if isinstance(error, SpoiledFork):
+            (scratch / "spoiled").touch()
+        message = redact(f"{type(error).__name__}: {first_line(error)}")
+        row = Row.of(job, environment, "error", failure=Failure(phase="unknown", message=message))
+        time.sleep(_DEFERENCE_S)
+    if row.failure is None:
+        return row
+    failure = row.failure.model_copy(update={"rank": rank})
+    (scratch / f"{rank}.json").write_text(row.model_copy(update={"failure": failure}).model_dump_json())
+    os._exit(1)

@@ -3,12 +3,15 @@
 import gc
 import itertools
 import math
+import os
 import re
 import time
 from collections.abc import Callable
 from typing import Any, Self
+from unittest.mock import patch
 
 import torch
+from torch._C._distributed_c10d import Work
 
 from harness.measure import flags
 from harness.measure.nvml import Card, Monitor
@@ -42,7 +45,8 @@ def start_cuda() -> None:
 class CudaGauge:
     def __init__(self, device: torch.device, *, managed_memory: bool = False) -> None:
         self._device, self._managed_memory = device, managed_memory
-        self._monitor = Monitor(Card(str(torch.cuda.get_device_properties(device).uuid)))
+        self._card = Card(str(torch.cuda.get_device_properties(device).uuid))
+        self._monitor = Monitor(self._card)
         self._loaded_at = math.inf
         self._load: dict[str, Any] = {}
 
@@ -52,6 +56,11 @@ class CudaGauge:
 
     def __exit__(self, *_: object) -> None:
         self._monitor.__exit__()
+
+    def move_near(self) -> None:
+        """Keep this process to the cores nearest its card, of those that it may use."""
+        if near := self._card.near_cores() & os.sched_getaffinity(0):
+            os.sched_setaffinity(0, near)
 
     def sample(self) -> None:
         self._monitor.sample()
@@ -130,7 +139,16 @@ class CpuGauge:
 
     def observe(self, step: Callable[[], object], resident_bytes: int) -> None:
         """The CPU allocator keeps no count, so watch one more step, untimed, through the profiler."""
-        self._peak = resident_bytes + profiled_peak_bytes(step)
+        wait = Work.wait
+
+        def wait_longer(*arguments: Any) -> bool:
+            """The profiler misses what gloo's threads release, so let them drop their references before we do."""
+            done = wait(*arguments)
+            time.sleep(0.02)
+            return done
+
+        with patch.object(Work, "wait", wait_longer):
+            self._peak = resident_bytes + profiled_peak_bytes(step)
 
     def figures(self, window: Window | None) -> dict[str, Any]:
         return {"peak_allocated_bytes": self._peak, "missing": dict.fromkeys(self._GPU_ONLY, "needs a GPU")}

@@ -1,5 +1,6 @@
 """What the driver says about a card. Any question may go unanswered: under MIG, in a container, on unified memory."""
 
+import itertools
 import os
 import threading
 import time
@@ -64,8 +65,23 @@ class Card:
         """The id and the bytes of each. In a container the ids may be the host's, or there may be none."""
         return [(p.pid, p.usedGpuMemory) for p in self.ask(pynvml.nvmlDeviceGetComputeRunningProcesses) or []]
 
+    def near_cores(self) -> set[int]:
+        words = self.ask(pynvml.nvmlDeviceGetCpuAffinity, (os.cpu_count() or 0) // 64 + 1) or []
+        return {64 * index + bit for index, word in enumerate(words) for bit in range(64) if word >> bit & 1}
+
+    def has_nvlink_to(self, other: "Card") -> bool | None:
+        if other._handle is None:
+            return None
+        status = self.ask(pynvml.nvmlDeviceGetP2PStatus, other._handle, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+        return None if status is None else bool(status == pynvml.NVML_P2P_STATUS_OK)
+
     def is_busy(self) -> bool:
         return bool(self.processes()) or (self.used_bytes() or 0) > IDLE_BYTES
+
+
+def interconnect(uuids: list[str]) -> str | None:
+    linked = {a.has_nvlink_to(b) for a, b in itertools.combinations(map(Card, uuids), 2)}
+    return None if None in linked else "+".join(sorted("nvlink" if nvlink else "pcie" for nvlink in linked))
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,11 @@
 
 import itertools
 import math
+import os
 import statistics
 import time
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,9 +25,8 @@ from harness.trial.allocator import expandable_by_default
 from harness.trial.job import Job
 from harness.workload import census
 from harness.workload.anatomy import vocab_size
-from harness.workload.batches import Tokens, batches
-from harness.workload.model import adapt, load_base
-from harness.workload.step import Phase, Training
+from harness.workload.batches import Tokens, batches, share_of
+from harness.workload.step import Phase, Training, build
 
 SCALER_SEARCH = 16  # The fp16 scaler starts at 2**16 and halves until gradients are finite. That is warm-up.
 LONG_STEP_S = 0.5  # Waiting for such a step to end costs it under 0.1%, and saves launching one too many.
@@ -33,7 +34,8 @@ MOST_SCATTER = 0.1
 MOST_UNQUANTISED = 0.05  # Routers and convolutions stay as they are, and come to less.
 
 
-def measure(job: Job, environment: Environment) -> Row:
+def measure(job: Job, environment: Environment, rank: int, join_ranks: Callable[[], None] = lambda: None) -> Row:
+    """This rank's own row."""
     gauge: CudaGauge | CpuGauge = CpuGauge()
     device = torch.device("cpu")
     if job.trial.device == "cuda":
@@ -41,19 +43,32 @@ def measure(job: Job, environment: Environment) -> Row:
             settings = filter(None, [environment.allocator, f"expandable_segments:{job.trial.expandable_segments}"])
             torch._C._accelerator_setAllocatorSettings(",".join(settings))
         start_cuda()
-        device = torch.device("cuda", 0)
+        device = torch.device("cuda", rank)
         gauge = CudaGauge(device, managed_memory="paged" in job.trial.optimizer)
-    environment = environment.model_copy(update={"cpu_threads": torch.get_num_threads()})
-    run = Run(job, device, gauge)
+        gauge.move_near()
+    torch.set_num_threads(max(min(torch.get_num_threads(), len(os.sched_getaffinity(0))) // job.trial.gpus, 1))
+    facts: dict[str, Any] = {"cpu_threads": torch.get_num_threads()}
+    if job.trial.compute == "fp32":  # The card's peak rate is for 16 bits.
+        facts["peak_flops_per_s"] = None
+    environment = environment.model_copy(update=facts)
+    run = Run(job, device, gauge, rank)
     try:
         with gauge:
+            if device.type == "cuda":
+                torch.cuda.set_device(device)  # This makes the context, which a full card may refuse.
+            join_ranks()
             run.load()
             run.train()
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
         traceback.print_exc()
-        failure = Failure(phase=run.phase, message=redact(first_line(error)), requested_bytes=requested_bytes(error))
+        failure = Failure(
+            phase=run.phase,
+            message=redact(first_line(error)),
+            memory="device" if device.type == "cuda" else "host",
+            requested_bytes=requested_bytes(error),
+        )
         evidence = run.evidence | gauge.figures(None)
         return Row.of(job, environment, "oom", failure=failure, flags=run.flags + gauge.flags(None), **evidence)
     evidence = run.evidence | gauge.figures(run.window)
@@ -63,8 +78,8 @@ def measure(job: Job, environment: Environment) -> Row:
 class Run:
     """A workload under the meters. `evidence` and `flags` hold what is known so far."""
 
-    def __init__(self, job: Job, device: torch.device, gauge: CudaGauge | CpuGauge) -> None:
-        self.job, self.device, self.gauge = job, device, gauge
+    def __init__(self, job: Job, device: torch.device, gauge: CudaGauge | CpuGauge, rank: int = 0) -> None:
+        self.job, self.device, self.gauge, self.rank = job, device, gauge, rank
         self.phase = "load"
         self.evidence: dict[str, Any] = {}
         self.flags: list[Flag] = []
@@ -79,15 +94,14 @@ class Run:
     def load(self) -> None:
         announce("load")
         began, trial = time.monotonic(), self.job.trial
-        torch.manual_seed(0)
-        model = adapt(load_base(self.job, self.device), trial)
+        model = build(self.job, self.device)
         self._training = Training(model, trial, self.device)
         self._batches = batches(self.job, vocab_size(model))
         self.gauge.loaded()
         self.evidence |= {
             "load_s": time.monotonic() - began,
-            "parameters": sum(map(census.size_of, model.parameters())),
-            "trainable_parameters": sum(map(census.size_of, self._training.trainable)),
+            "parameters": census.parameter_count(model),
+            "trainable_parameters": census.parameter_count(model, trainable=True),
             "weight_bytes": census.weight_bytes(model),
         }
         if trial.method == "qlora" and (share := census.unquantised_share(model)) > MOST_UNQUANTISED:
@@ -110,21 +124,25 @@ class Run:
         if torch.equal(before, self._fingerprint()):
             self.flags.append(flags.NOT_LEARNING)
         resident = sum(self.evidence["weight_bytes"].values()) + self.evidence["optimizer_bytes"]
+        if self.job.trial.gpus > 1 and not self.job.trial.is_sharded:
+            resident += self.evidence["gradient_bytes"]  # DDP's buckets.
         self.gauge.observe(self._step, resident)
 
-    def _step(self) -> tuple[Tokens, torch.Tensor]:
+    def _step(self) -> tuple[Tokens, Tokens, torch.Tensor]:
+        """This rank's tokens, all ranks' tokens, and the step's result."""
         self._begin("forward")  # Making the batch is part of a step.
         micro_batches = list(itertools.islice(self._batches, self.job.trial.grad_accum))
-        tokens = Tokens.of(micro_batches)
-        return tokens, self._training.step(micro_batches, tokens.loss, self._begin)
+        own = share_of(self.rank, self.job.trial.gpus, micro_batches)
+        everyones = Tokens.of(micro_batches)
+        return Tokens.of(own), everyones, self._training.step(own, everyones.loss, self._begin)
 
     def _timed_step(self) -> None:
-        tokens, result = self._step()
+        tokens, everyones, result = self._step()
         self._results[len(self._tokens)].copy_(result, non_blocking=True)
         self._clock.end_step()
         self._tokens.append(tokens)
-        self._real_tokens.append(tokens.real)
-        wait = len(self._laps) < 2 or self._step_s[-1] > LONG_STEP_S
+        self._real_tokens.append(everyones.real)
+        wait = self.job.trial.gpus > 1 or len(self._laps) < 2 or self._step_s[-1] > LONG_STEP_S
         laps = self._clock.finished(wait=wait)
         self._laps += laps
         self._step_s += [lap.total_s for lap in laps]
@@ -147,7 +165,10 @@ class Run:
             norms = self._results[: min(len(self._laps), SCALER_SEARCH), 1].tolist()
             # The first real update is warm-up too: it may create the optimizer's state.
             not_before = 1 + next((index for index, norm in enumerate(norms) if math.isfinite(norm)), len(norms))
-        return self._rule.first_measured(self._step_s, self._real_tokens, not_before)
+        verdict = [self._rule.first_measured(self._step_s, self._real_tokens, not_before)]
+        if self.job.trial.gpus > 1:  # Ranks must stop together, so the first one decides.
+            torch.distributed.broadcast_object_list(verdict, 0, device=torch.device("cpu"))
+        return verdict[0]
 
     def _record(self, first: int) -> None:
         laps, measured = self._laps[first:], slice(first, len(self._laps))
@@ -168,7 +189,9 @@ class Run:
         margin = relative_margin(step_s, self._real_tokens[measured]) or 0
         # Few steps, or a CPU's noise, are expected to leave a wide interval. There, only a wide scatter is a fault.
         excused = self._rule.steps or self.device.type == "cpu"
-        if margin > self._rule.within and not (excused and _scatter(step_s, tokens) < MOST_SCATTER):
+        if margin > self._rule.within and not (
+            excused and _scatter(step_s, self._real_tokens[measured]) < MOST_SCATTER
+        ):
             self.flags.append(flags.unsteady(margin, self._rule.within))
         if not all(map(math.isfinite, losses)):
             self.flags.append(flags.LOSS_NOT_FINITE)
@@ -177,9 +200,10 @@ class Run:
 
     def _fingerprint(self) -> torch.Tensor:
         """A few values of each trainable tensor, gathered on the host so that the card's peak stays as it is."""
-        return torch.cat([p.detach().flatten()[:256].cpu().float() for p in self._training.trainable]).nan_to_num()
+        shards = (census.local(parameter).detach() for parameter in self._training.trainable)
+        return torch.cat([shard.flatten()[:256].cpu().float() for shard in shards]).nan_to_num()
 
 
-def _scatter(step_s: list[float], tokens: list[Tokens]) -> float:
-    each = [seconds / count.real for seconds, count in zip(step_s, tokens, strict=True)]
+def _scatter(step_s: list[float], tokens: list[int]) -> float:
+    each = [seconds / count for seconds, count in zip(step_s, tokens, strict=True)]
     return statistics.pstdev(each) / statistics.fmean(each)

@@ -28,7 +28,7 @@ _START_S, _WARMUP_STEPS = 5, 2  # Roughly: a context, random weights, the first 
 
 class Forecast(Estimate, frozen=True):
     smallest_gpu: str | None
-    measuring_s: float  # Roughly, for one row of it.
+    measuring_s: float  # Roughly, for one row of it; none if it has one.
     hours: float | None = None
     cost: float | None = None
     changes: list[Change] | None = None
@@ -107,10 +107,10 @@ class Forecaster:
         step_s = job.trial.step_tokens * share / estimate.tokens_per_s
         return Forecast(
             **dict(estimate),
-            smallest_gpu=smallest_card(estimate, cards) if target.is_gpu else None,
-            measuring_s=measuring_s(job.trial, step_s if estimate.fits else 0),
+            smallest_gpu=smallest_card(self.estimator, job, target, cards) if target.is_gpu else None,
+            measuring_s=0 if estimate.measured else measuring_s(job.trial, step_s if estimate.fits else 0),
             hours=hours,
-            cost=hours * price if hours and price else None,
+            cost=hours * job.trial.gpus * price if hours and price else None,
         )
 
     def _real_share(self, job: Job) -> float:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tabulate import tabulate
 
+from harness.publish.scaling import scaling_efficiencies
 from harness.store.row import Row
 from harness.trial.settings import Trial, flatten, spell
 
@@ -44,6 +45,8 @@ def rows_table(rows: Sequence[Row], folder: Path) -> str:
         "on": devices,
         "status": [row.status for row in rows],
         "tokens/s": [number(row.tokens_per_s) for row in rows],
+        "each GPU": [number(row.tokens_per_s_per_gpu if row.trial.gpus > 1 else None) for row in rows],
+        "scaling": [number(efficiency, ".0%") for efficiency in scaling_efficiencies(rows)],
         "within run": [NOTHING if row.margin is None else f"±{row.margin:.1%}" for row in rows],
         "with padding": [
             number(r.padded_tokens_per_s if r.step_tokens != r.step_padded_tokens else None) for r in rows
@@ -63,13 +66,15 @@ def rows_table(rows: Sequence[Row], folder: Path) -> str:
 def failure_note(row: Row, folder: Path) -> str:
     trial, failure = row.trial, row.failure
     assert failure is not None
+    place = failure.phase if failure.rank is None else f"{failure.phase} on rank {failure.rank}"
     cause = f"asked for {gib(failure.requested_bytes)} GiB" if failure.requested_bytes else failure.message
     log = f" (log: {folder / failure.log})" if failure.log and row.status != "oom" else ""
-    return _printable(f"{name_of(trial)}: {row.status} in {failure.phase}: {cause}{log}")
+    return _printable(f"{name_of(trial)}: {row.status} in {place}: {cause}{log}")
 
 
 def name_of(trial: Trial) -> str:
-    return _printable(f"{trial.model} {trial.method} {trial.batch_size}×{trial.seq_len}")
+    ranks = f" {trial.strategy}×{trial.gpus}" if trial.gpus > 1 else ""
+    return _printable(f"{trial.model} {trial.method} {trial.batch_size}×{trial.seq_len}{ranks}")
 
 
 def _printable(value: Any) -> str:

@@ -28,6 +28,7 @@ class Card(Settings):
     fp32_tflops: float = Field(gt=0)
     bandwidth_gb_s: float = Field(gt=0)
     capability: float = Field(ge=6)
+    link_gb_s: float = Field(32, gt=0)  # To other cards, in one direction. The default is PCIe 4.
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

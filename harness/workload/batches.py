@@ -40,7 +40,7 @@ class Tokens:
 
 
 def batches(job: Job, vocab_size: int) -> Iterator[Batch]:
-    """Micro-batches on the host, without end, and the same ones in every run."""
+    """Micro-batches for all ranks together, on the host, without end, and the same ones in every run."""
     trial = job.trial
     if job.data_path is None:
         random = np.random.default_rng(0)
@@ -48,7 +48,12 @@ def batches(job: Job, vocab_size: int) -> Iterator[Batch]:
     else:
         examples = tokenise(job, vocab_size)
         sequences = _packed(examples, trial.seq_len) if trial.packing else _in_even_order(examples)
-    return (_collate(list(itertools.islice(sequences, trial.batch_size)), trial.seq_len) for _ in itertools.count())
+    size = trial.batch_size * trial.gpus
+    return (_collate(list(itertools.islice(sequences, size)), trial.seq_len) for _ in itertools.count())
+
+
+def share_of(rank: int, ranks: int, micro_batches: list[Batch]) -> list[Batch]:
+    return [{name: tensor.chunk(ranks)[rank] for name, tensor in batch.items()} for batch in micro_batches]
 
 
 def tokenise(job: Job, vocab_size: int) -> list[list[int]]:

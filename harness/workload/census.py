@@ -1,34 +1,41 @@
 """Counts what a built model holds and what it computes."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from harness.workload.model import Model
 
 
-def size_of(parameter: torch.Tensor) -> int:
-    """The number of weights, also where two are packed into a byte."""
-    state = getattr(parameter, "quant_state", None)
-    return math.prod(state.shape) if state else parameter.numel()
+def parameter_count(model: Model, *, trainable: bool = False) -> int:
+    sizes = {
+        id(weight): _size(module, weight) for module, weight in _weights(model) if weight.requires_grad or not trainable
+    }
+    return sum(sizes.values())
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a tensor, or all of one that is not sharded."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def held_bytes(tensors: Iterable[torch.Tensor]) -> int:
-    return sum(tensor.nbytes for tensor in {id(tensor): tensor for tensor in tensors}.values())
+    return sum(local(tensor).nbytes for tensor in {id(tensor): tensor for tensor in tensors}.values())
 
 
 def weight_bytes(model: Model) -> dict[str, int]:
-    """Bytes of parameters and buffers by dtype. "nf4" includes its scales and code books."""
-    sizes: Counter[str] = Counter()
-    for tensor in (*model.parameters(), *model.buffers()):
-        if state := getattr(tensor, "quant_state", None):
-            sizes["nf4"] += held_bytes([tensor, *_scales(state)])
+    """This rank's bytes of parameters and buffers by dtype. "nf4" includes its scales and code books."""
+    kinds: dict[str, list[torch.Tensor]] = defaultdict(list)
+    for module, tensor in (*_weights(model), *((None, buffer) for buffer in model.buffers())):
+        if state := _quant_state(module, tensor):
+            kinds["nf4"] += [tensor, *_scales(state)]
         else:
-            sizes[str(tensor.dtype).removeprefix("torch.")] += tensor.nbytes
-    return dict(sizes)
+            kinds[str(tensor.dtype).removeprefix("torch.")].append(tensor)
+    return {kind: held_bytes(tensors) for kind, tensors in kinds.items()}
 
 
 def optimizer_state(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
@@ -38,9 +45,11 @@ def optimizer_state(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
 def unquantised_share(model: Model) -> float:
     """The share of the frozen matrices, embeddings and head aside, that quantisation passed over."""
     head = model.get_output_embeddings()
-    frozen = [weight for module, weight in _matrices(model) if module is not head and not weight.requires_grad]
-    plain = sum(weight.numel() for weight in frozen if not hasattr(weight, "quant_state"))
-    return plain / max(sum(map(size_of, frozen)), 1)
+    frozen = [
+        (module, weight) for module, weight in _matrices(model) if module is not head and not weight.requires_grad
+    ]
+    plain = sum(weight.numel() for module, weight in frozen if not _quant_state(module, weight))
+    return plain / max(sum(_size(*pair) for pair in frozen), 1)
 
 
 def flops_per_token(model: Model, lengths: Iterable[int]) -> float:
@@ -53,7 +62,7 @@ def flops_per_token(model: Model, lengths: Iterable[int]) -> float:
         passes = 3 if weight.requires_grad else 2
         is_experts = weight.ndim == 3 and not isinstance(module, torch.nn.Conv1d)
         used = getattr(config, "num_experts_per_tok", len(weight)) / len(weight) if is_experts else 1
-        flops += 2 * passes * size_of(weight) * used
+        flops += 2 * passes * _size(module, weight) * used
     if heads := getattr(config, "num_attention_heads", None):
         width = heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
         # For each key that a query sees: two products forward and four backward, of a multiply and an add each.
@@ -80,9 +89,21 @@ def _windows(config: Any) -> list[int | None]:
 
 def _matrices(model: Model) -> Iterator[tuple[torch.nn.Module, torch.Tensor]]:
     """Weights that are multiplied. An embedding is looked up, but a head that is tied to it still counts."""
-    for module in model.modules():
-        if not isinstance(module, torch.nn.Embedding):
-            yield from ((module, weight) for weight in module.parameters(recurse=False) if weight.ndim > 1)
+    return ((m, weight) for m, weight in _weights(model) if weight.ndim > 1 and not isinstance(m, torch.nn.Embedding))
+
+
+def _weights(model: Model) -> Iterator[tuple[torch.nn.Module, torch.Tensor]]:
+    return ((module, weight) for module in model.modules() for weight in module.parameters(recurse=False))
+
+
+def _quant_state(module: Any, weight: torch.Tensor) -> Any:
+    return getattr(module, "quant_state", None) if weight.ndim > 1 else None
+
+
+def _size(module: torch.nn.Module, weight: torch.Tensor) -> int:
+    """The number of weights, also where they are packed."""
+    state = _quant_state(module, weight)
+    return math.prod(state.shape) if state else weight.numel()
 
 
 def _scales(state: Any) -> list[torch.Tensor]:

@@ -1,7 +1,8 @@
 """Builds the model of a job as the transformers and PEFT docs do."""
 
 import copy
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, cast
 
 import torch
 from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
@@ -17,21 +18,24 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 def load_base(job: Job, device: torch.device) -> Model:
     """The model before adapters, with its pretrained weights or random ones."""
-    trial = job.trial
-    if trial.weights == "random":
-        model = fill_at_random(skeleton(job, trial.attention), trial, device)
-    else:
-        model = AutoModelForCausalLM.from_pretrained(
-            job.source,
-            dtype=DTYPES[trial.precision],
-            device_map={"": device},
-            attn_implementation=trial.attention,
-            quantization_config=_nf4(trial) if trial.method == "qlora" else None,
-            trust_remote_code=trial.trust_remote_code,
-        )
-    if (chosen := model.config._attn_implementation) != trial.attention:
-        raise RuntimeError(f"transformers would run {chosen} in place of attention={trial.attention}")
+    if job.trial.weights == "pretrained":
+        return from_pretrained(job, device)
+    model = skeleton(job, job.trial.attention)
+    Filler(model, job.trial, device).fill(model.modules())
+    model.initialize_weights()
     return model
+
+
+def from_pretrained(job: Job, device: torch.device) -> Model:
+    trial = job.trial
+    return AutoModelForCausalLM.from_pretrained(
+        job.source,
+        dtype=DTYPES[trial.precision],
+        device_map={"": device},
+        attn_implementation=trial.attention,
+        quantization_config=_nf4(trial) if trial.method == "qlora" else None,
+        trust_remote_code=trial.trust_remote_code,
+    )
 
 
 def skeleton(job: Job, attention: str) -> Model:
@@ -47,31 +51,53 @@ def skeleton(job: Job, attention: str) -> Model:
         )
 
 
-def fill_at_random(model: Model, trial: Trial, device: torch.device) -> Model:
-    """Give a skeleton its weights, straight on `device`. QLoRA never holds more than one matrix unquantised."""
-    if trial.method == "qlora":
-        quantizer = model.hf_quantizer = AutoHfQuantizer.from_config(_nf4(trial), pre_quantized=False)
-        quantizer.preprocess_model(model, device_map={"": device})
-        quantizer.postprocess_model(model)
-    std = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
-    dtype = DTYPES[trial.precision]
-    filled: dict[torch.Tensor, torch.nn.Parameter] = {}  # Tied weights stay one tensor.
-    for module in model.modules():
-        if is_quantised(module):
-            _fill_quantised(module, std, dtype, device)
-            continue
-        for name, empty in list(module.named_parameters(recurse=False)):
-            if empty not in filled:
-                filled[empty] = torch.nn.Parameter(torch.zeros_like(empty, device=device), empty.requires_grad)
-            setattr(module, name, filled[empty])
-        for name, buffer in list(module.named_buffers(recurse=False)):
-            setattr(module, name, torch.zeros_like(buffer, device=device) if buffer.is_meta else buffer.to(device))
-    model.initialize_weights()
-    return model
+class Filler:
+    """Gives a skeleton's modules their tensors, straight on the device. QLoRA never holds two matrices unquantised."""
+
+    def __init__(self, model: Model, trial: Trial, device: torch.device) -> None:
+        if trial.method == "qlora":
+            quantizer = model.hf_quantizer = AutoHfQuantizer.from_config(_nf4(trial), pre_quantized=False)
+            quantizer.preprocess_model(model, device_map={"": device})
+            quantizer.postprocess_model(model)
+        # Copies a module's named tensor into the one given, if it has values for it. The others await initialisation.
+        self.source: Callable[[torch.nn.Module, str, torch.Tensor], bool] = lambda module, name, empty: False
+        self._device, self._dtype = device, DTYPES[trial.precision]
+        self._std = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
+        self._filled: dict[torch.Tensor, torch.nn.Parameter] = {}  # Tied weights stay one tensor.
+
+    def fill(self, modules: Iterable[Any]) -> None:
+        for module in modules:
+            for name, empty in list(module.named_parameters(recurse=False)):
+                if empty not in self._filled:
+                    self._filled[empty] = self._parameter(module, name, empty)
+                setattr(module, name, self._filled[empty])
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, self._tensor(module, name, buffer) if buffer.is_meta else buffer.to(self._device))
+        self._filled.clear()
+
+    def _parameter(self, module: Any, name: str, empty: Any) -> torch.nn.Parameter:
+        if not is_quantised(module):
+            return torch.nn.Parameter(self._tensor(module, name, empty), empty.requires_grad)
+        values = self._tensor(module, name, torch.empty(empty.shape, dtype=self._dtype, device="meta"))
+        if name == "bias":
+            return torch.nn.Parameter(values, requires_grad=False)
+        if not getattr(module, "_is_hf_initialized", False):
+            values.normal_(std=self._std)
+        quantised = type(empty)(values, requires_grad=False, **vars(empty)).to(self._device)
+        module._is_hf_initialized = quantised._is_hf_initialized = True
+        return cast(torch.nn.Parameter, quantised)
+
+    def _tensor(self, module: Any, name: str, like: torch.Tensor) -> torch.Tensor:
+        tensor = torch.zeros(like.shape, dtype=like.dtype, device=self._device)
+        if self.source(module, name, tensor):
+            module._is_hf_initialized = True
+        return tensor
 
 
 def adapt(model: Model, trial: Trial) -> Model:
     """Make a base model ready to train."""
+    if (chosen := model.config._attn_implementation) != trial.attention:
+        raise RuntimeError(f"transformers would run {chosen} in place of attention={trial.attention}")
     model.config.use_cache = False
     if trial.method == "qlora" and trial.qlora.upcast:
         model = prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
@@ -93,7 +119,7 @@ def adapt(model: Model, trial: Trial) -> Model:
     return model.train()  # In eval mode, where loading ends, checkpointing is silently off.
 
 
-def is_quantised(module: torch.nn.Module) -> bool:
+def is_quantised(module: Any) -> bool:
     return hasattr(module, "quant_state")
 
 
@@ -103,12 +129,6 @@ def _nf4(trial: Trial) -> Any:
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=DTYPES[trial.compute],
+        # FSDP gathers only floats, and must have no reason to cast these.
+        bnb_4bit_quant_storage=DTYPES[trial.compute] if trial.is_sharded else torch.uint8,
     )
-
-
-def _fill_quantised(layer: Any, std: float, dtype: torch.dtype, device: torch.device) -> None:
-    values = torch.empty(layer.out_features, layer.in_features, dtype=dtype, device=device).normal_(std=std)
-    layer.weight = type(layer.weight)(values, requires_grad=False, **vars(layer.weight)).to(device)
-    if layer.bias is not None:
-        layer.bias = torch.nn.Parameter(torch.zeros_like(layer.bias, dtype=dtype, device=device), requires_grad=False)
-    layer._is_hf_initialized = layer.weight._is_hf_initialized = True

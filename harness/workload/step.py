@@ -6,30 +6,46 @@ from typing import Literal
 
 import torch
 from accelerate.utils import convert_to_fp32
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 
+from harness.trial.job import Job
 from harness.trial.settings import Trial
 from harness.workload.batches import Batch
-from harness.workload.model import DTYPES, Model
+from harness.workload.model import DTYPES, Model, adapt, load_base
+from harness.workload.sharding import build_sharded
 
 Phase = Literal["forward", "backward", "optimizer"]
 LEARNING_RATE = 5e-5
 MAX_GRAD_NORM = 1.0
 
 
+def build(job: Job, device: torch.device) -> Model:
+    """The model of this rank, ready to train. Every rank draws the same random weights."""
+    torch.manual_seed(0)
+    return build_sharded(job, device) if job.trial.is_sharded else adapt(load_base(job, device), job.trial)
+
+
 class Training:
     def __init__(self, model: Model, trial: Trial, device: torch.device) -> None:
         self.model, self.trial, self.device = model, trial, device
+        replicated = trial.gpus > 1 and not trial.is_sharded
+        self._wrapped = DistributedDataParallel(model, init_sync=False) if replicated else model
         self.trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.optimizer = _optimizer(model, self.trainable, trial)
         self.scaler = torch.GradScaler(device.type, enabled=trial.autocast_to == "fp16")
         self._model_divides_loss = _takes_token_count(model)
 
     def step(self, micro_batches: list[Batch], loss_tokens: int, begin: Callable[[Phase], None]) -> torch.Tensor:
-        """Train on `micro_batches`, calling `begin` before each phase. Returns the loss and the gradient's norm."""
+        """Train on `micro_batches`, calling `begin` before each phase. Returns the loss and the gradient's norm.
+
+        `loss_tokens` counts those of all ranks. The step's loss is the mean of the ranks' losses.
+        """
         loss = torch.zeros((), device=self.device)
         for batch in micro_batches:
             begin("forward")
-            part = self.forward(batch, loss_tokens, len(micro_batches))
+            self._reduce_gradients(batch is micro_batches[-1])
+            part = self.forward(batch, loss_tokens / self.trial.gpus, len(micro_batches))
             begin("backward")
             self.scaler.scale(part).backward()
             loss += part.detach()
@@ -39,15 +55,22 @@ class Training:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
-        return torch.stack([loss, norm.float()])
+        return torch.stack([loss, (norm.full_tensor() if isinstance(norm, DTensor) else norm).float()])
 
-    def forward(self, batch: Batch, loss_tokens: int, parts: int) -> torch.Tensor:
+    def _reduce_gradients(self, now: bool) -> None:
+        """Ranks exchange gradients only after the last micro-batch, as under Trainer's no_sync."""
+        if self.trial.is_sharded:
+            self.model.set_requires_gradient_sync(now)
+        elif self.trial.gpus > 1:
+            self._wrapped.require_backward_grad_sync = now
+
+    def forward(self, batch: Batch, loss_tokens: float, parts: int) -> torch.Tensor:
         """This micro-batch's share of the step's mean loss."""
         inputs = {name: tensor.to(self.device, copy=True) for name, tensor in batch.items()}
         count = {"num_items_in_batch": loss_tokens} if self._model_divides_loss else {}
         autocast = self.trial.autocast_to
         with torch.autocast(self.device.type, dtype=DTYPES[autocast or "bf16"], enabled=autocast is not None):
-            outputs = self.model(**inputs, **count, use_cache=False)
+            outputs = self._wrapped(**inputs, **count, use_cache=False)
         if autocast:
             outputs = convert_to_fp32(outputs)  # Accelerate does so, to the logits too.
         loss: torch.Tensor = outputs["loss"]

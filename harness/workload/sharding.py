@@ -1,0 +1,67 @@
+"""Builds a model under FSDP, one layer at a time, so that no device ever holds all of it."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from peft.tuners.lora import LoraLayer
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers.initialization import guard_torch_init_functions
+
+from harness.trial.job import Job
+from harness.workload.model import DTYPES, Filler, Model, adapt, from_pretrained, is_quantised, skeleton
+
+
+def build_sharded(job: Job, device: torch.device) -> Model:
+    trial = job.trial
+    base = skeleton(job, trial.attention)
+    filler = Filler(base, trial, device)
+    if trial.weights == "pretrained":
+        filler.source = _from_first_rank(job, base, device)
+    model = adapt(base, trial)
+    options: dict[str, Any] = {
+        "mesh": init_device_mesh(device.type, (trial.gpus,)),
+        # As Accelerate does under mixed precision: weights are gathered, and gradients reduced, in 16 bits.
+        "mp_policy": MixedPrecisionPolicy(DTYPES[trial.autocast_to] if trial.autocast_to else None),
+    }
+    done: set[Any] = set()
+    for unit in [*layers_of(base), model]:
+        modules = [module for module in unit.modules() if module not in done]
+        done.update(modules)
+        filler.fill(modules)
+        with torch.no_grad(), guard_torch_init_functions():
+            for module in reversed(modules) if trial.weights == "random" else ():  # Children first.
+                base._initialize_weights(module)
+        for module in modules:
+            if isinstance(module, LoraLayer):
+                module.reset_lora_parameters("default", True)
+            if is_quantised(module):  # FSDP shards plain parameters. The layer keeps the scales, whole.
+                module.weight = torch.nn.Parameter(module.weight.data, requires_grad=False)
+        # The embeddings and the head stay gathered in any case, since the backward pass starts with them.
+        fully_shard(unit, reshard_after_forward=trial.strategy == "fsdp" and unit is not model, **options)
+    return model
+
+
+def layers_of(base: Model) -> list[Any]:
+    """The decoder layers."""
+    return [module for module in base.modules() if type(module).__name__ in (base._no_split_modules or ())]
+
+
+def _from_first_rank(job: Job, base: Model, device: torch.device) -> Any:
+    """Only the first rank reads the weights, into host memory, and sends each tensor when its turn comes."""
+    names = {module: name for name, module in base.named_modules()}
+    loaded = from_pretrained(job.having(method="full"), torch.device("cpu")) if dist.get_rank() == 0 else None
+
+    def source(module: torch.nn.Module, name: str, empty: torch.Tensor) -> bool:
+        if module not in names:  # An adapter.
+            return False
+        if loaded is not None:
+            owner = loaded.get_submodule(names[module])
+            stored = getattr(owner, name).detach()
+            transposed = is_quantised(module) and name == "weight" and not isinstance(owner, torch.nn.Linear)
+            empty.copy_(stored.T if transposed else stored)  # GPT-2's Conv1D holds its matrix the other way round.
+        dist.broadcast(empty, 0)
+        return True
+
+    return source
