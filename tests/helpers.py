@@ -1,6 +1,7 @@
 import json
 import sys
 import time
+from pathlib import Path
 
 from harness.cache import library_versions
 from harness.store.row import Environment, Row
@@ -29,11 +30,37 @@ ARCHITECTURES = {
 }
 
 
+ROWS = Path("results/local")
+CUSTOM_MODEL = """
+import os, time, transformers
+
+class Config(transformers.LlamaConfig):
+    model_type = "custom"
+
+class Model(transformers.LlamaForCausalLM):
+    config_class = Config
+
+    def forward(self, input_ids, **inputs):
+        outputs = super().forward(input_ids, **inputs)
+        if input_ids.shape[1] == 13:
+            {fault}
+        return outputs
+"""
+
+
 def model_folder(parent, name, **changes):
     folder = parent / name
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(ARCHITECTURES[name] | changes))
     return str(folder)
+
+
+def faulty(folder, fault):
+    """Settings for a model with its own code, which has `fault` at seq_len=13."""
+    classes = {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}
+    model = model_folder(folder, "llama", model_type="custom", auto_map=classes)
+    Path(model, "code.py").write_text(CUSTOM_MODEL.format(fault=fault))
+    return [*TINY, f"model={model}", "trust_remote_code=true", "seq_len=13", "--json"]
 
 
 def job_of(**settings):

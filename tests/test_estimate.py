@@ -16,11 +16,9 @@ from harness.estimate.target import gpu_target
 from harness.files import SHIPPED
 from harness.measure import flags
 from harness.store.folder import read_rows, write_row
-from tests.helpers import PRESETS, TINY, job_of, model_folder, stand_in_environment, stand_in_row
-from tests.test_run import faulty
+from tests.helpers import PRESETS, ROWS, TINY, faulty, job_of, model_folder, stand_in_environment, stand_in_row
 
 H100 = gpu_target("h100-80gb", PRESETS)
-ROWS = Path("results/local")
 
 
 def gpu_job(**settings):
@@ -58,9 +56,12 @@ def test_measuring_some_jobs_improves_the_estimate_of_another(cli):
     # Here the host's launches take nearly all the time, and a busy test machine slows every job alike.
     job = [*TINY, "steps=20", "seq_len=48"]
     (before,) = cli("estimate", *job, "--json").json
-    cli(*job, "seq_len=32,40,56,64", "stop.within=0.99")
+    cli(*job, "seq_len=32,40,48,56,64", "results_dir=measured")
+    rows = [row.model_copy(update={"flags": []}) for row in read_rows(Path("measured"))]  # However unsteady they were.
+    for other in rows[:2] + rows[3:]:
+        write_row(ROWS, other)
     (after,) = cli("estimate", *job, "--json").json
-    (row,) = cli(*job, "stop.within=0.99", "--json").json
+    row = write_row(ROWS, rows[2]).model_dump()
     (answered,) = cli("estimate", *job, "--json").json
 
     def error(estimate):

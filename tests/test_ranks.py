@@ -17,9 +17,8 @@ from harness.process import ask
 from harness.publish.scaling import scaling_efficiencies
 from harness.store.folder import read_rows
 from harness.workload import census, step
-from tests.helpers import TINY, job_of, model_folder, stand_in_row
+from tests.helpers import TINY, faulty, job_of, model_folder, stand_in_row
 from tests.test_estimate import error_of
-from tests.test_run import faulty
 
 STRATEGIES = "strategy=ddp,zero2,fsdp"
 # The adapters' first values are made the same for every way of building the model.

@@ -15,32 +15,17 @@ from harness import process
 from harness.measure import flags
 from harness.plan.resume import Ledger
 from harness.store.folder import read_rows
-from tests.helpers import HARNESS, TINY, job_of, model_folder, stand_in_environment, stand_in_row, wait_for
-
-ROWS = Path("results/local")
-CUSTOM_MODEL = """
-import os, time, transformers
-
-class Config(transformers.LlamaConfig):
-    model_type = "custom"
-
-class Model(transformers.LlamaForCausalLM):
-    config_class = Config
-
-    def forward(self, input_ids, **inputs):
-        outputs = super().forward(input_ids, **inputs)
-        if input_ids.shape[1] == 13:
-            {fault}
-        return outputs
-"""
-
-
-def faulty(folder, fault):
-    """Settings for a model with its own code, which has `fault` at seq_len=13."""
-    classes = {"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"}
-    model = model_folder(folder, "llama", model_type="custom", auto_map=classes)
-    Path(model, "code.py").write_text(CUSTOM_MODEL.format(fault=fault))
-    return [*TINY, f"model={model}", "trust_remote_code=true", "seq_len=13", "--json"]
+from tests.helpers import (
+    HARNESS,
+    ROWS,
+    TINY,
+    faulty,
+    job_of,
+    model_folder,
+    stand_in_environment,
+    stand_in_row,
+    wait_for,
+)
 
 
 def test_a_row_adds_up(cli):

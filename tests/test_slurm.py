@@ -10,9 +10,8 @@ import pytest
 from harness.files import SHIPPED
 from harness.store.folder import read_rows
 from tests import slurm_cluster
-from tests.helpers import TINY, wait_for
+from tests.helpers import ROWS, TINY, faulty, wait_for
 from tests.slurm_cluster import drain, slurm
-from tests.test_run import ROWS, faulty
 
 pytestmark = [pytest.mark.system, pytest.mark.xdist_group("slurm")]
 SWEEP_SBATCH = SHIPPED / "jobs" / "sweep.sbatch"

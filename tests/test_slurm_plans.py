@@ -17,8 +17,7 @@ from harness.plan.options import Cluster
 from harness.plan.sweep import expand
 from harness.store.folder import read_rows
 from harness.trial.parse import fields_of
-from tests.helpers import HARNESS, TINY, wait_for
-from tests.test_run import ROWS, faulty
+from tests.helpers import HARNESS, ROWS, TINY, faulty, wait_for
 
 
 @pytest.fixture(autouse=True)

@@ -23,9 +23,13 @@ class Bench:
     def __init__(self, jobs: list[Job], options: Options, presets: Presets, sweep_id: str) -> None:
         """Refuses `jobs` if this machine cannot run one of them."""
         self.options, self.presets, self.sweep_id = options, presets, sweep_id
+        self.cancel = threading.Event()
+        if options.budget_s:
+            timer = threading.Timer(options.budget_s, self.cancel.set)
+            timer.daemon = True
+            timer.start()
         self.machine = survey(presets) if any(job.trial.device != "cpu" for job in jobs) else Machine()
         self.jobs = distinct(place(job, self.machine) for job in jobs)
-        self.cancel = threading.Event()
         self._ledger = Ledger([])
         self.remember(read_rows(options.results_dir))
 

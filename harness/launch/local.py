@@ -1,7 +1,6 @@
 """Runs a sweep on this machine, with one-GPU trials side by side on its free cards."""
 
 import logging
-import threading
 import time
 import uuid
 from collections import deque
@@ -32,7 +31,7 @@ PATIENCE_S = 60  # For a busy card to come free, when nothing else can be done.
 
 def run_locally(sweep: Sweep, jobs: list[Job]) -> tuple[list[Row], int]:
     """The rows of `jobs`, measured now or earlier, and the number of trials left undone."""
-    options, began = sweep.options, time.monotonic()
+    options = sweep.options
     require_writable(options.results_dir)
     bench = Bench(jobs, options, sweep.presets, uuid.uuid4().hex[:12])
     if any(job.maximise for job in bench.jobs):
@@ -45,10 +44,6 @@ def run_locally(sweep: Sweep, jobs: list[Job]) -> tuple[list[Row], int]:
     if rows:
         log.info("%d of %d trials are measured already; force=true runs them again.", len(rows), len(rows + waiting))
     waiting = made_ready(waiting, sweep.presets)
-    if options.budget_s:
-        timer = threading.Timer(options.budget_s - (time.monotonic() - began), bench.cancel.set)
-        timer.daemon = True
-        timer.start()
 
     done = 0
     targets = [(job, target_of(bench.devices(job)[0].environment, sweep.presets)) for job in waiting]

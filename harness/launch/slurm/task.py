@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import sys
-import threading
 import time
 import uuid
 from pathlib import Path
@@ -108,10 +107,6 @@ class _TaskBench(Bench):
         self._data = plan.data
         if any(job.trial.device != "cpu" for job in jobs):
             self.machine = survey(self.presets)
-        if plan.options.budget_s:
-            timer = threading.Timer(plan.options.budget_s, self.cancel.set)
-            timer.daemon = True
-            timer.start()
 
     def complete(self, job: Job) -> list[Row]:
         """The rows of `job`, measured now or earlier. None at all if the time ran out first."""
