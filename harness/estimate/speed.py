@@ -19,7 +19,7 @@ _CPU_PRIOR_SPREAD = np.array([1.5, 1.5, 1.5, 1.0])
 _KERNEL_S = 2e-6  # Even an empty kernel holds a card this long.
 # Assumed, not fitted: the share of a link's rate that collectives reach, and of their time that computing cannot hide.
 _LINK_EFFICIENCY, _LINK_EXPOSED = 0.75, 0.5
-_PRIOR_MISFIT = 0.06  # What the model misses about a job, even with the right efficiencies.
+_GPU_PRIOR_MISFIT, _CPU_PRIOR_MISFIT = 0.06, 0.25  # What the model misses about a job, even with right efficiencies.
 
 
 class Timing(NamedTuple):
@@ -60,7 +60,8 @@ class SpeedModel(BaseModel, frozen=True):
     def fit(cls, timings: Sequence[Timing], target: Target) -> Self:
         """The most likely efficiencies, given the prior. Timings weigh less the further out they lie (Cauchy)."""
         spread = _GPU_PRIOR_SPREAD if target.is_gpu else _CPU_PRIOR_SPREAD
-        efficiencies, precision, misfit = PRIOR, np.diag(spread**-2.0), _PRIOR_MISFIT
+        misfit = prior_misfit = _GPU_PRIOR_MISFIT if target.is_gpu else _CPU_PRIOR_MISFIT
+        efficiencies, precision = PRIOR, np.diag(spread**-2.0)
         measured, noise = np.log([t.step_s for t in timings]), np.array([t.noise for t in timings])
         rounds = 40 if timings else 0
         for remaining in reversed(range(rounds)):
@@ -74,7 +75,7 @@ class SpeedModel(BaseModel, frozen=True):
             precision = np.diag(spread**-2.0) + slopes.T * weights @ slopes
             pull = slopes.T @ (weights * errors) - (efficiencies - PRIOR) / spread**2
             efficiencies = efficiencies + np.clip(np.linalg.solve(precision, pull), -0.3, 0.3)
-            misfit = pooled(_PRIOR_MISFIT, errors.tolist(), weight=3)
+            misfit = pooled(prior_misfit, errors.tolist(), weight=3)
         return cls(efficiencies=efficiencies.tolist(), covariance=np.linalg.inv(precision).tolist(), misfit=misfit)
 
     def predict(self, work: list[Work], target: Target) -> tuple[float, float]:
