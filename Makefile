@@ -2,10 +2,14 @@ PYTHON ?= python3
 # Another CUDA build of the pinned torch: make install TORCH_INDEX=https://download.pytorch.org/whl/cu126
 TORCH_INDEX ?=
 FLOOR := transformers==5.17.0
+# For refresh: make refresh DATASET=current.csv
+RESULTS ?= results/local
+DATASET ?=
+DATASET_OUT ?= dist/dataset
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(firstword $(shell echo '$(TORCH_INDEX)' | cksum))
 
-.PHONY: run install test test-floor lint gpu-check
+.PHONY: run install test test-floor lint gpu-check refresh
 
 run: install
 	$(BIN)/python -m harness +sweep=smoke $(ARGS)
@@ -40,3 +44,9 @@ lint: install
 
 gpu-check: install
 	$(BIN)/python -m harness gpu-check $(ARGS)
+
+# Status 1 means that some trials failed. The others are still worth exporting, but make then fails too.
+refresh: install
+	$(BIN)/python -m harness +sweep=odyn 'results_dir=$(RESULTS)' $(ARGS); status=$$?; test $$status -le 1 && \
+	$(BIN)/python -m harness export '$(RESULTS)' --out '$(DATASET_OUT)' $(if $(DATASET),--dataset '$(DATASET)') && \
+	exit $$status

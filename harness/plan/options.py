@@ -17,6 +17,7 @@ _RESERVED = re.compile(r"-[aoe].*|--(array|output|error|wrap|test-only)(=.*)?")
 
 class Options(Settings):
     results_dir: Path = Field(LOCAL_RESULTS, description="where rows go")
+    workloads: Path | None = Field(None, description="a CSV file with one trial in each row, in place of a grid")
     launcher: Literal["local", "slurm"] = "local"
     dry_run: bool = Field(False, description="list the trials with their estimates, and run nothing")
     repeats: Whole = Field(1, ge=1, le=1000, description="rows wanted for each trial")
@@ -29,10 +30,10 @@ class Options(Settings):
     timeout_s: float = Field(1800, gt=0, description="time allowed for one trial, loading included")
     budget_s: float | None = Field(None, gt=0, description="end the sweep after this long")
 
-    @field_validator("results_dir", mode="before")
+    @field_validator("results_dir", "workloads", mode="before")
     @classmethod
-    def _as_typed(cls, folder: object) -> object:
-        return str(Path(str(folder)).expanduser()) if isinstance(folder, str | int) else folder
+    def _as_typed(cls, path: object) -> object:
+        return str(Path(str(path)).expanduser()) if isinstance(path, str | int) else path
 
 
 def _fit_for_a_script(text: str) -> str:

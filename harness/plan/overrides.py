@@ -14,7 +14,7 @@ from harness.trial.settings import flatten
 MAX_TRIALS = 100_000
 Grid = dict[str, list[Any]]
 # A path is taken as typed: Hydra's grammar would refuse a space at its end, brackets, or a letter such as é.
-_PATHS = ("model", "data", "tokenizer", "results_dir")
+_PATHS = ("model", "data", "tokenizer", "results_dir", "workloads")
 _GRAMMAR = re.compile(r"""[,'"]|\$\{|^choice\(""")
 # So is text for Slurm, where commas, brackets and ${...} have meanings of their own, unless it is quoted or a list.
 _TEXTS = tuple(f"launcher.{name}" for name in ("partition", "account", "qos", "gpu_type", "constraint", "time", "mem"))

@@ -1,13 +1,13 @@
 """From a command line to trials.
 
 Hydra composes each sweep file once, and the grid is expanded here: Hydra's own launcher would compose for every job.
-Later layers win: the defaults, conf/config.yaml, the recipe, the sweep file, the command line.
+Later layers win: the defaults, conf/config.yaml, the recipe, the sweep file, a table's row, the command line.
 """
 
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +20,19 @@ from omegaconf.errors import OmegaConfBaseException
 from harness.errors import BadInput, first_line, suggest
 from harness.plan.options import Cluster, Options, Slurm
 from harness.plan.overrides import MAX_TRIALS, Grid, read_overrides
+from harness.plan.workloads.rows import Verbatim, Workload
+from harness.plan.workloads.trials import Request, read_workloads, requests_of
 from harness.trial.allocator import expandable_by_default
 from harness.trial.parse import fields_of, parse, require_known
 from harness.trial.presets import Presets, read_yaml
-from harness.trial.settings import SMALLEST, Dimension, Trial, flatten, nest, spell
+from harness.trial.settings import SMALLEST, Trial, flatten, nest, spell
 
 Flat = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Sweep:
-    requests: list[tuple[Trial, Dimension | None]]  # Each trial, and which of its settings is `max`.
+    requests: list[Request]  # Each trial, and which of its settings is `max`.
     options: Options
     presets: Presets
     slurm: Slurm = field(default_factory=Slurm)
@@ -47,14 +49,22 @@ class _Part:
     fixed: Flat
     listed: list[Flat]
     grid: Grid
+    table: Path | None = None
+    workloads: dict[int, Workload] = field(default_factory=dict)  # The table's rows, in place of `listed`.
 
     @property
     def size(self) -> int:
-        return len(self.listed) * math.prod(map(len, self.grid.values()))
+        return len(self.workloads or self.listed) * math.prod(map(len, self.grid.values()))
 
-    def points(self) -> Iterator[Flat]:
-        for entry, values in itertools.product(self.listed, itertools.product(*self.grid.values())):
-            yield self.fixed | entry | dict(zip(self.grid, values, strict=True))
+    def requests(self, site: Flat, presets: Presets) -> list[Request]:
+        def at_each_point(entry: Flat) -> Iterator[Request]:
+            for values in itertools.product(*self.grid.values()):
+                yield _trial(site, self.fixed | entry | dict(zip(self.grid, values, strict=True)), presets)
+
+        if self.table:
+            overruled = [key for key, values in self.grid.items() if values != [None]]
+            return requests_of(self.table, self.workloads, at_each_point, overruled, presets)
+        return [request for entry in self.listed for request in at_each_point(entry)]
 
 
 def expand(overrides: list[str], config_dir: Path | None = None) -> Sweep:
@@ -63,9 +73,7 @@ def expand(overrides: list[str], config_dir: Path | None = None) -> Sweep:
     presets = Presets(config_dir.absolute() if config_dir else None)
     typed = read_overrides(overrides)
     names = typed.pop("sweep", [])
-    site: Flat = {"expandable_segments": expandable_by_default()}
-    for path in (folder / "config.yaml" for folder in presets.folders):
-        site |= flatten(read_yaml(path)) if path.exists() else {}
+    site = _site(presets)
     parts = [_read_sweep(str(name), presets, typed) for name in names] or [_Part({}, [{}], typed)]
 
     known = [*fields_of(Trial), *fields_of(Options), *fields_of(Cluster), "sweep"]
@@ -74,10 +82,33 @@ def expand(overrides: list[str], config_dir: Path | None = None) -> Sweep:
     options, slurm = _options(site, parts)
     if options.launcher == "local" and "launcher" not in typed and (idle := typed.keys() & fields_of(Cluster)):
         raise BadInput(f"{min(idle)} has no effect without launcher=slurm.")
+    parts = [_with_table(part, site, presets) for part in parts]
     if (size := sum(part.size for part in parts) * options.repeats) > MAX_TRIALS:
         axes = " × ".join(key for part in parts for key, values in part.grid.items() if len(values) > 1)
-        raise BadInput(f"The grid over {axes} has {size:,} trials or more; the limit is {MAX_TRIALS:,}. Split it.")
-    return Sweep([_trial(site, point, presets) for part in parts for point in part.points()], options, presets, slurm)
+        raise BadInput(
+            f"The grid over {axes or 'repeats'} has {size:,} trials or more; the limit is {MAX_TRIALS:,}. Split it."
+        )
+    return Sweep([request for part in parts for request in part.requests(site, presets)], options, presets, slurm)
+
+
+def trial_maker(presets: Presets) -> Callable[[Flat], Request]:
+    """A function from some settings to the trial that a sweep of just those would run."""
+    site = _site(presets)
+    return lambda settings: _trial(site, settings, presets)
+
+
+def _site(presets: Presets) -> Flat:
+    site: Flat = {"expandable_segments": expandable_by_default()}
+    for path in (folder / "config.yaml" for folder in presets.folders):
+        site |= flatten(read_yaml(path)) if path.exists() else {}
+    return site
+
+
+def _with_table(part: _Part, site: Flat, presets: Presets) -> _Part:
+    table = _options(site, [part])[0].workloads
+    if table is None:
+        return part
+    return replace(part, table=table, workloads=read_workloads(table, presets, part.fixed.keys() | part.grid.keys()))
 
 
 def _read_sweep(name: str, presets: Presets, typed: Grid) -> _Part:
@@ -99,6 +130,12 @@ def _read_sweep(name: str, presets: Presets, typed: Grid) -> _Part:
     if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
         raise BadInput(f"{path}: `trials` must be a list, with the settings of one trial in each entry.")
     grid = read_overrides([f"{key}={spell(value)}" for key, value in flatten(params).items()])
+    if isinstance(table := settings.get("workloads"), str) and "${" not in table:
+        if listed != [{}]:
+            raise BadInput(f"{path} has both `trials` and `workloads`. Keep one.")
+        settings["workloads"] = str((path.parent / Path(table).expanduser()).resolve())
+    if typed.get("workloads", [None]) != [None]:  # A typed table takes the place of the file's own grid.
+        grid = {key: values for key, values in grid.items() if key not in fields_of(Trial)}
     return _Part(flatten(settings), [flatten(entry) for entry in listed], grid | typed)
 
 
@@ -113,7 +150,7 @@ def _options(site: Flat, parts: list[_Part]) -> tuple[Options, Slurm]:
     return parse(Options, _only(Options, given)), cluster.launcher
 
 
-def _trial(site: Flat, point: Flat, presets: Presets) -> tuple[Trial, Dimension | None]:
+def _trial(site: Flat, point: Flat, presets: Presets) -> Request:
     recipe = presets.recipe(str((site | point).get("recipe", "stock")))
     settings = _only(Trial, site | recipe | point)
     open_ended = [dimension for dimension in SMALLEST if settings.get(dimension) == "max"]
@@ -129,7 +166,8 @@ def _only(kind: type[Trial | Options], flat: Flat) -> Flat:
     """The settings of `kind`, with interpolations such as ${lora.rank} resolved."""
     fields = fields_of(kind)
     own = {key: value for key, value in flat.items() if key in fields}
-    if not (referring := [key for key, value in own.items() if isinstance(value, str) and "${" in value]):
+    flat = {key: value for key, value in flat.items() if not isinstance(value, Verbatim)}
+    if not (referring := [key for key in own if isinstance(flat.get(key), str) and "${" in flat[key]]):
         return own
     defaults = {key: setting.default for key, setting in fields_of(Trial).items()}
     context = OmegaConf.create(nest(defaults | {key: flat[key] for key in flat if key not in fields_of(Cluster)}))

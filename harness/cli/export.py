@@ -1,0 +1,13 @@
+"""The command that writes a data set."""
+
+from argparse import Namespace
+
+from harness.cli.rows import rows_in
+from harness.publish.dataset.export import export_rows
+from harness.trial.presets import Presets
+
+
+def export(arguments: Namespace) -> int:
+    notes = export_rows(rows_in(arguments.folder), arguments.out, arguments.dataset, Presets(arguments.config_dir))
+    print("\n".join(notes))
+    return 0

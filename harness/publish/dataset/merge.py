@@ -1,0 +1,146 @@
+"""Lays our measurements into an existing data set."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from harness.errors import BadInput
+from harness.plan.sweep import trial_maker
+from harness.plan.workloads.cells import PLAIN_NUMBER, number, readings_of, switch
+from harness.plan.workloads.rows import KNOWN_COLUMNS, workload_of
+from harness.plan.workloads.sheet import Cells, Sheet, naming, read_sheet
+from harness.publish.dataset.columns import MEASURED, REPLACED, cell, error_pct
+from harness.publish.dataset.measurements import Measurement
+from harness.trial.job import digest
+from harness.trial.presets import Presets
+from harness.trial.settings import Trial
+
+TIERS_GIB = (8, 10, 12, 16, 24, 40, 48, 80)  # The reference's rows show all but 8 and 16.
+_GUESSES = ("estimated", "unverified")
+_THEIRS = ("description", "input_param_b")  # These stay as they are in a row that we replace.
+
+
+@dataclass
+class Merged:
+    lines: list[Cells] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)
+    unresolved: list[str] = field(default_factory=list)
+
+
+def read_dataset(path: Path) -> Sheet:
+    """With the numbers and switches of the columns that we know in one spelling."""
+    sheet = read_sheet(path, [*KNOWN_COLUMNS, *MEASURED])
+    if missing := [name for name in REPLACED[:2] if name not in sheet.columns]:
+        raise BadInput(f"{path} has no column {missing[0]}, so it is not a data set to merge into.")
+    typed = {name: MEASURED[name].kind for name in sheet.columns if name in MEASURED and MEASURED[name].kind is not str}
+    for line, cells in sheet.rows.items():
+        with naming(path, line):
+            cells |= {name: _tidy(name, cells[name], kind, sheet) for name, kind in typed.items() if cells[name]}
+        if (status := cells["validation_status"].casefold()) in (*_GUESSES, "confirmed"):
+            cells["validation_status"] = status
+    return sheet
+
+
+def _tidy(column: str, text: str, kind: type, sheet: Sheet) -> str:
+    """Other text, such as n/a, passes through."""
+    if kind is bool:
+        try:
+            return cell(switch(column, text))
+        except BadInput:
+            return text
+    if kind is float and not sheet.decimal_commas and PLAIN_NUMBER.fullmatch(text):
+        return text
+    figure = text.removesuffix("%").rstrip() if column.endswith(("_pct", "_percentage")) else text
+    if not (readings := readings_of(figure, decimal_commas=sheet.decimal_commas)):
+        return text
+    whole = kind is int and any(value.is_integer() for value in readings)
+    return cell(number(column, figure, decimal_commas=sheet.decimal_commas, whole=whole))
+
+
+def merge(sheet: Sheet | None, measured: list[Measurement], ours: dict[str, Cells], presets: Presets) -> Merged:
+    """`ours` holds the line of each measurement."""
+    merged = Merged()
+    rows = sheet.rows if sheet else {}
+    matches = dict(_matches(sheet, measured, presets, merged.unresolved)) if sheet else {}
+    replacing = {
+        line: max(found, key=lambda each: each.row.created).id
+        for line, found in matches.items()
+        if found and rows[line]["validation_status"] in _GUESSES
+    }
+    placed = {*replacing.values(), *(cells.get("measurement_id") for cells in rows.values())}
+
+    def add(key: str, place: str = "") -> None:
+        if key not in placed:
+            placed.add(key)
+            merged.lines.append(ours[key])
+            merged.changes.append(f"Added{place}: {_summary(ours[key])}")
+
+    for line, old in rows.items():
+        new = old
+        if line in replacing:
+            new = _overlaid(old, ours[replacing[line]]) | {f"previous_{name}": old.get(name, "") for name in REPLACED}
+            was = f"{old['expected_peak_vram_gb'] or 'empty'}, {old['validation_status']}"
+            merged.changes.append(f"Replaced line {line}: {_summary(new)} (was {was})")
+        elif old.get("measurement_id") in ours:
+            new = _overlaid(old, ours[old["measurement_id"]])
+            if differing := [name for name, text in new.items() if text != old.get(name, "")]:
+                merged.changes.append(f"Updated line {line}: {_summary(new)} ({', '.join(differing)})")
+        merged.lines.append(new)
+        for measurement in matches.get(line, ()):
+            add(measurement.id, f" beside line {line}")
+    for key in ours:
+        add(key)
+    return merged
+
+
+def _matches(
+    sheet: Sheet, measured: list[Measurement], presets: Presets, unresolved: list[str]
+) -> Iterator[tuple[int, list[Measurement]]]:
+    """For each line of someone else's, the measurements of the trial that `workloads=` makes of it."""
+    by_job, request_of = defaultdict(list), trial_maker(presets)
+    for measurement in measured:
+        by_job[_job(measurement.row.trial, presets)].append(measurement)
+    for line, cells in sheet.rows.items():
+        if cells.get("measurement_id"):
+            continue
+        try:
+            workload = workload_of(cells, presets, decimal_commas=sheet.decimal_commas)
+            if lacking := [key for key in ("model", "seq_len") if key not in workload.settings]:
+                raise BadInput(f"it names no {lacking[0]} that we know.")
+            trial, open_ended = request_of(workload.settings)
+        except BadInput as error:
+            unresolved.append(f"Line {line} passes through unmatched: {error}")
+            continue
+        attentions = ("flash_attention_2", "sdpa") if workload.says_fa2 else (trial.attention,)
+        variants = [] if open_ended else [trial.model_copy(update={"attention": name}) for name in attentions]
+        found = [each for variant in variants for each in by_job.get(_job(variant, presets), ())]
+        found = [each for each in found if workload.settings.get("gpu") in (None, each.row.environment.gpu)]
+        # SDPA's math kernel keeps the whole attention matrix, so it cannot stand in for FA2.
+        yield line, [each for each in found if not (workload.says_fa2 and "math" in (each.row.attention_kernel or ""))]
+
+
+def _job(trial: Trial, presets: Presets) -> str:
+    """Like a trial's identity, but it needs neither the network nor the files that a row names."""
+    preset = presets.model(trial.model)
+    return digest([(preset and preset.hub) or trial.model, trial.data, trial.affecting_step()])
+
+
+def _overlaid(old: Cells, ours: Cells) -> Cells:
+    new = old | ours | {name: old[name] for name in _THEIRS if old.get(name)}
+    peak = float(new["expected_peak_vram_gb"])
+    tier = next((size for size in TIERS_GIB if size >= peak), None)
+    for error, answer, truth in (
+        ("vram_vs_expected_pct", "math_engine_min_vram_gb", peak),
+        ("vram_vs_expected_percentage", "math_engine_min_vram_v2", peak),
+        ("tier_vs_expected_pct", "math_engine_tier_gb", peak),
+        ("tier_vs_expected_percentage", "math_engine_tier_gb_v2", tier),
+    ):
+        new[error] = (
+            error_pct(float(new[answer]), truth) if truth and PLAIN_NUMBER.fullmatch(new.get(answer, "")) else ""
+        )
+    return new
+
+
+def _summary(cells: Cells) -> str:
+    return f"{cells['description']!r}, {cells['expected_peak_vram_gb']} GiB on {cells['card']}"
