@@ -22,6 +22,12 @@ def rows_in(folder: Path) -> list[Row]:
     return read_rows(folder)
 
 
+def some_rows_in(folder: Path) -> list[Row]:
+    if not (rows := rows_in(folder)):
+        raise BadInput(f"{folder} holds no rows. Name the results_dir of a sweep.")
+    return rows
+
+
 def print_rows(rows: list[Row], folder: Path, *, as_json: bool) -> None:
     if as_json:
         print_json(rows)

@@ -1,10 +1,9 @@
 """Tables for a terminal."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
-
-from tabulate import tabulate
 
 from harness.publish.scaling import scaling_efficiencies
 from harness.store.row import Row
@@ -26,17 +25,22 @@ def number(value: float | None, form: str = ",.0f") -> str:
 def table(columns: Columns) -> str:
     """Columns with nothing in them are left out."""
     filled = {name: cells for name, cells in columns.items() if any(cell not in ("", NOTHING) for cell in cells)}
-    align = ["right" if all(cell[:1] in "0123456789±+-" for cell in cells) else "left" for cells in filled.values()]
-    return tabulate(filled, headers="keys", disable_numparse=True, colalign=align)
+    lines = zip(*(_padded(name, cells) for name, cells in filled.items()), strict=True)
+    return "\n".join("  ".join(line).rstrip() for line in lines)
+
+
+def _padded(name: str, cells: list[str]) -> list[str]:
+    """A table library guesses the type of every cell, which takes a second for 10,000 rows."""
+    width = max(len(name) + 2, *map(len, cells))
+    align = str.rjust if all(cell[:1] in "0123456789±+-" for cell in cells) else str.ljust
+    return [align(cell, width) for cell in (name, "-" * width, *cells)]
 
 
 def settings_columns(trials: Sequence[Trial]) -> Columns:
     """The main settings, and any other that varies."""
-    spelled = {trial: flatten(trial.model_dump()) for trial in set(trials)}
-    keys = flatten(Trial().model_dump())
-    shown = [key for key in keys if key in _ALWAYS or len({settings[key] for settings in spelled.values()}) > 1]
-    each = [spelled[trial] for trial in trials]
-    return {key: [_printable(settings[key]) for settings in each] for key in shown}
+    columns = {key: list(map(attrgetter(key), trials)) for key in flatten(Trial().model_dump())}
+    shown = {key: values for key, values in columns.items() if key in _ALWAYS or len(set(values)) > 1}
+    return {key: list(map(printable, values)) for key, values in shown.items()}
 
 
 def rows_table(rows: Sequence[Row], folder: Path) -> str:
@@ -64,20 +68,24 @@ def rows_table(rows: Sequence[Row], folder: Path) -> str:
 
 
 def failure_note(row: Row, folder: Path) -> str:
-    trial, failure = row.trial, row.failure
+    log = f" (log: {folder / row.failure.log})" if row.failure and row.failure.log and row.status != "oom" else ""
+    return printable(f"{name_of(row.trial)}: {failure_cause(row)}{log}")
+
+
+def failure_cause(row: Row) -> str:
+    failure = row.failure
     assert failure is not None
     place = failure.phase if failure.rank is None else f"{failure.phase} on rank {failure.rank}"
     cause = f"asked for {gib(failure.requested_bytes)} GiB" if failure.requested_bytes else failure.message
-    log = f" (log: {folder / failure.log})" if failure.log and row.status != "oom" else ""
-    return _printable(f"{name_of(trial)}: {row.status} in {place}: {cause}{log}")
+    return f"{row.status} in {place}: {cause}"
 
 
 def name_of(trial: Trial) -> str:
     ranks = f" {trial.strategy}×{trial.gpus}" if trial.gpus > 1 else ""
-    return _printable(f"{trial.model} {trial.method} {trial.batch_size}×{trial.seq_len}{ranks}")
+    return printable(f"{trial.model} {trial.method} {trial.batch_size}×{trial.seq_len}{ranks}")
 
 
-def _printable(value: Any) -> str:
+def printable(value: Any) -> str:
     """Control characters in a user's text would drive the terminal."""
     text = spell(value)
     return text if text.isprintable() else repr(text)[1:-1]

@@ -1,5 +1,7 @@
 """A folder of rows: one file for each attempt, since appends and databases race on network file systems."""
 
+import contextlib
+import gc
 import logging
 import re
 import tempfile
@@ -44,7 +46,22 @@ def row_files(folder: Path) -> list[Path]:
 
 def read_rows(folder: Path) -> list[Row]:
     """Every row under `folder`, oldest first, and a row that was copied only once."""
-    return sorted({row.id: row for row in read_files(row_files(folder))}.values(), key=lambda row: row.created)
+    with _collector_paused():
+        return sorted({row.id: row for row in read_files(row_files(folder))}.values(), key=lambda row: row.created)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Rows hold no cycles, and searching thousands of them for some takes longer than parsing them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # With the next line, this makes them old at once, so that no young collection visits them.
+        gc.unfreeze()
+        if was_enabled:
+            gc.enable()
 
 
 def read_files(paths: Iterable[Path]) -> Iterator[Row]:

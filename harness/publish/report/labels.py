@@ -1,0 +1,48 @@
+"""What tells one line of a chart from another: a job's settings, and where it ran."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from harness.store.row import Row
+from harness.trial.job import digest
+from harness.trial.settings import Trial, flatten, spell
+
+Labels = dict[str, Any]
+_NOT_THE_JOB = {"trust_remote_code", "recipe", "tokenizer", "device", "gpu", "steps", "stop"}
+
+
+def labels_of(rows: Sequence[Row]) -> list[Labels]:
+    """The same keys for every row, with None where one does not apply."""
+    libraries = sorted({name for row in rows for name in row.environment.libraries})
+    labels = [
+        {"on": row.environment.device, **_settings(row.trial), "allocator": row.environment.allocator or "default"}
+        | {name: row.environment.libraries.get(name, "none") for name in libraries}
+        for row in rows
+    ]
+    _tell_apart(labels, "model", [digest(row.architecture) for row in rows])
+    _tell_apart(labels, "data", [row.data_digest or "" for row in rows])
+    return labels
+
+
+def _settings(trial: Trial) -> Labels:
+    settings = flatten(trial.model_dump(exclude=_NOT_THE_JOB))
+    # "auto" and the dtype that it stands for are one job.
+    automatic = trial.autocast_to == (None if trial.precision == "fp32" else trial.precision)
+    settings["autocast"] = "auto" if automatic else trial.autocast
+    idle: tuple[str, ...] = {"full": ("lora.", "qlora."), "lora": ("qlora.",), "qlora": ()}[trial.method]
+    idle += ("strategy",) * (trial.gpus == 1) + ("packing",) * (trial.data == "synthetic")
+    return {
+        key: None if key.startswith(idle) else value if type(value) in (int, float) else spell(value)
+        for key, value in settings.items()
+    }
+
+
+def _tell_apart(labels: list[Labels], key: str, contents: list[str]) -> None:
+    """One name may have stood for different files."""
+    meanings: dict[str, set[str]] = defaultdict(set)
+    for label, content in zip(labels, contents, strict=True):
+        meanings[label[key]].add(content)
+    for label, content in zip(labels, contents, strict=True):
+        if len(meanings[label[key]]) > 1:
+            label[key] += f" ({content[:6]})"

@@ -1,0 +1,104 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+from scipy.stats import ttest_ind
+
+from harness.measure.flags import SHARED_CARD, throttled
+from harness.publish.compare import compare_rows
+from harness.store.folder import write_row
+from tests.helpers import job_of, stand_in_environment, stand_in_row
+
+NEWER = stand_in_environment(libraries={"torch": "9.0"})
+A100 = stand_in_environment("a100-80gb")
+
+
+def runs(*rates, **evidence):
+    return [stand_in_row(step_s=[32 / rate] * 4, **evidence) for rate in rates]
+
+
+def speed(before, after):
+    (pair,) = compare_rows(before, after).pairs
+    return pair.figures["tokens_per_s"]
+
+
+@pytest.fixture
+def compare(cli):
+    def call(before, after, *options):
+        for folder, rows in (("a", before), ("b", after)):
+            Path(folder).mkdir(exist_ok=True)
+            for row in rows:
+                write_row(Path(folder), row)
+        return cli("compare", "a", "b", *options)
+
+    return call
+
+
+def test_noise_is_students_interval_between_runs():
+    before, after = (100, 110, 90), (92, 85, 99, 95)
+    interval = ttest_ind(*([math.log(rate) for rate in side] for side in (after, before))).confidence_interval()
+    change = speed(runs(*before), runs(*after))
+    assert math.log1p(change.change) == pytest.approx((interval.low + interval.high) / 2)
+    assert math.log1p(change.noise) == pytest.approx((interval.high - interval.low) / 2)
+    assert (change.verdict, change.noise_from, change.runs) == ("within noise", "repeats", (3, 4))
+
+
+@pytest.mark.parametrize(("rate", "verdict"), [(90, "worse"), (110, "better"), (99, "within noise")])
+def test_steady_repeats_show_a_change(rate, verdict):
+    assert speed(runs(100, 100.5, 99.5), runs(rate)).verdict == verdict
+
+
+def test_a_regression_names_the_environment_and_fails_only_on_request(compare):
+    result = compare(runs(100, 101), runs(80, 81, environment=NEWER))
+    assert result.status == 0
+    assert all(text in result.out for text in ("torch", "9.0", "-19.9% worse", "REGRESSION"))
+    assert "no repeated runs" not in result.out
+    failed = compare([], [], "--fail-on-regression", "--json")
+    assert (failed.status, json.loads(failed.out)["regressions"]) == (1, 1)
+
+
+def test_single_runs_say_that_there_are_no_repeats(compare):
+    result = compare(runs(100), runs(97), "--fail-on-regression")
+    assert result.status == 0
+    assert "no repeated runs" in result.out
+    assert "no repeated runs" in compare([], [], "--json").err
+    short = stand_in_row(step_s=[1.0], step_tokens=[32], step_padded_tokens=[32])
+    assert speed(runs(100), [short]).verdict == "unknown"
+
+
+def test_spoiled_figures_are_left_out_and_the_others_judged():
+    hot = {"flags": [throttled(["heat"])], "peak_allocated_bytes": 120}
+    assert speed(runs(100), runs(100) + runs(50, **hot)).change == 0
+    (pair,) = compare_rows(runs(100, peak_allocated_bytes=100), runs(50, **hot)).pairs
+    assert {name: figure.verdict for name, figure in pair.figures.items()} == {
+        "tokens_per_s": "spoiled",
+        "peak_allocated_bytes": "worse",
+    }
+
+
+@pytest.mark.parametrize("other", [A100, stand_in_environment(allocator="max_split_size_mb:64")])
+def test_devices_and_allocators_are_never_pooled(other):
+    before = runs(100, 101) + runs(50, 51, environment=other)
+    after = runs(90, 91) + runs(50, 51, environment=other)
+    assert [pair.regression for pair in compare_rows(before, after).pairs] == [True, False]
+    extra = compare_rows(runs(100), runs(100) + runs(50, environment=other))
+    assert (extra.regressions, len(extra.only_after)) == (0, 1)
+
+
+def test_cards_pair_with_each_other_and_settings_do_not():
+    after = [*runs(200), stand_in_row(job_of(seq_len=64)), stand_in_row(job_of(expandable_segments=True))]
+    comparison = compare_rows(runs(100, environment=A100), after)
+    assert [pair.on for pair in comparison.pairs] == [("a100-80gb", "h100-80gb")]
+    assert len(comparison.only_after) == 2
+
+
+@pytest.mark.parametrize(("status", "flags", "count"), [("oom", [], 1), ("error", [], 1), ("oom", [SHARED_CARD], 0)])
+def test_a_job_that_no_longer_runs_is_a_regression(status, flags, count):
+    assert compare_rows(runs(100), [stand_in_row(status=status, flags=flags)]).regressions == count
+
+
+def test_nothing_to_compare_never_passes_a_check(compare):
+    assert "holds no rows" in compare(runs(100), []).err
+    assert compare([], [stand_in_row(job_of(seq_len=64))], "--fail-on-regression").status == 2
+    assert "No rows could be paired" in compare([], []).out
