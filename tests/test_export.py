@@ -106,6 +106,13 @@ def test_another_job_replaces_nothing(cli, other):
     assert [line["expected_peak_vram_gb"] for line in lines_of("out/dataset.csv")] == ["27.5", "5", "30"]
 
 
+def test_odd_cells_pass_through_with_a_word(cli):
+    Path("table.csv").write_text(TABLE.replace("Estimated", "Estimated.").replace("5;confirmed", "5 GB;rumour"))
+    store("rows")
+    out = cli("export", "rows", "--out", "out", "--dataset", "table.csv").out
+    assert all(words in out for words in ("Replaced line 3", "Line 4 is never", "switch: expected_peak_vram_gb")), out
+
+
 def test_nothing_private_is_published(cli, tmp_path):
     Path("alice").mkdir()
     Path("alice/alice.txt").write_text("some words")

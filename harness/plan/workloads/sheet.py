@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -38,7 +39,7 @@ def naming(path: Path, line: int) -> Iterator[None]:
 
 def folded(name: str) -> str:
     """The same for `LoRA rank`, `lora_rank` and `lora.rank`."""
-    return re.sub(r"[\W_]+", "", name.casefold())
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def read_sheet(path: Path, known: Iterable[str]) -> Sheet:

@@ -38,6 +38,8 @@ def export_rows(rows: list[Row], out: Path, dataset: Path | None, presets: Prese
         Table.of(OUT_OF_MEMORY_NAME, [out_of_memory_line(each, presets) for each in ran_out], OUT_OF_MEMORY),
     ]
     tables = [table for table in tables if table.lines]  # `datasets` cannot load an empty one.
+    if untyped := [name for table in tables for name in table.untyped]:
+        notes.append(f"Written as text, since some cell is not a plain number or switch: {', '.join(untyped)}.")
     _write(out, tables)
     written = " and ".join(f"{len(table.lines):,} row(s) to {out / table.name}.csv" for table in tables)
     changes = _first_of(merged.changes) or ["No row changed."]

@@ -9,7 +9,7 @@ from harness.errors import BadInput
 from harness.plan.sweep import trial_maker
 from harness.plan.workloads.cells import PLAIN_NUMBER, number, readings_of, switch
 from harness.plan.workloads.rows import KNOWN_COLUMNS, workload_of
-from harness.plan.workloads.sheet import Cells, Sheet, naming, read_sheet
+from harness.plan.workloads.sheet import Cells, Sheet, folded, naming, read_sheet
 from harness.publish.dataset.columns import MEASURED, REPLACED, cell, error_pct
 from harness.publish.dataset.measurements import Measurement
 from harness.trial.job import digest
@@ -18,6 +18,7 @@ from harness.trial.settings import Trial
 
 TIERS_GIB = (8, 10, 12, 16, 24, 40, 48, 80)  # The reference's rows show all but 8 and 16.
 _GUESSES = ("estimated", "unverified")
+_STATUSES = (*_GUESSES, "confirmed")
 _THEIRS = ("description", "input_param_b")  # These stay as they are in a row that we replace.
 
 
@@ -37,7 +38,7 @@ def read_dataset(path: Path) -> Sheet:
     for line, cells in sheet.rows.items():
         with naming(path, line):
             cells |= {name: _tidy(name, cells[name], kind, sheet) for name, kind in typed.items() if cells[name]}
-        if (status := cells["validation_status"].casefold()) in (*_GUESSES, "confirmed"):
+        if (status := folded(cells["validation_status"])) in _STATUSES:
             cells["validation_status"] = status
     return sheet
 
@@ -104,6 +105,8 @@ def _matches(
     for line, cells in sheet.rows.items():
         if cells.get("measurement_id"):
             continue
+        if (status := cells["validation_status"]) not in _STATUSES:
+            unresolved.append(f"Line {line} is never replaced: its status {status!r} is not {' or '.join(_GUESSES)}.")
         try:
             workload = workload_of(cells, presets, decimal_commas=sheet.decimal_commas)
             if lacking := [key for key in ("model", "seq_len") if key not in workload.settings]:

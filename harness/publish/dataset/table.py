@@ -32,6 +32,11 @@ class Table:
         arrays = {key: _array([cells.get(key, "") for cells in lines], each.kind) for key, each in columns.items()}
         return cls(name, columns, lines, pyarrow.table(arrays))
 
+    @property
+    def untyped(self) -> list[str]:
+        """The columns that are text only because of some of their cells."""
+        return [name for name, column in self.columns.items() if self.values[name].type != _TYPES[column.kind]]
+
     def csv(self) -> bytes:
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
