@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import BadInput
-from harness.plan.checks import check_models, check_settings
 from harness.plan.workloads.rows import KNOWN_COLUMNS, SETTING_OF, Workload, workload_of
 from harness.plan.workloads.sheet import Sheet, folded, naming, read_sheet
 from harness.trial.job import Job, Resolver
@@ -55,6 +54,9 @@ def requests_of(
     presets: Presets,
 ) -> list[Request]:
     """`resolve` gives the trials of one row's settings, in which those in `overruled` have no say."""
+    # Imported only now, so that a misspelt setting is answered at once.
+    from harness.plan.checks import check_models, check_settings
+
     resolver = Resolver(presets)
     requests: list[Request] = []
     jobs: list[tuple[int, Job]] = []
