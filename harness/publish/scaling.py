@@ -8,12 +8,23 @@ from harness.trial.job import Job
 
 def scaling_efficiencies(rows: Sequence[Row]) -> list[float | None]:
     """For each row of several GPUs, its rate for each GPU over that of the latest sound one-GPU row of the same job."""
-    sound = [row.tokens_per_s is not None and not row.spoiled("speed") for row in rows]
-    alone = {(row.trial_id, row.environment.kind): row for row, ok in zip(rows, sound, strict=True) if ok}
+    several = {row.trial_id: row for row in rows if row.trial.gpus > 1}
+    identities = {key: _identity_on_one_gpu(row) for key, row in several.items()}
+    wanted = set(identities.values())
+    alone = {
+        (row.trial_id, row.environment.kind): rate for row in rows if row.trial_id in wanted and (rate := _rate(row))
+    }
 
     def efficiency(row: Row) -> float | None:
-        job = Job(trial=row.trial, architecture=row.architecture, data_digest=row.data_digest).having(gpus=1)
-        single = alone.get((job.identity, row.environment.kind))
-        return (row.tokens_per_s_per_gpu or 0) / single.tokens_per_s if single and single.tokens_per_s else None
+        rate, single = _rate(row), alone.get((identities[row.trial_id], row.environment.kind))
+        return rate / single if rate and single else None
 
-    return [efficiency(row) if ok and row.trial.gpus > 1 else None for row, ok in zip(rows, sound, strict=True)]
+    return [efficiency(row) if row.trial.gpus > 1 else None for row in rows]
+
+
+def _identity_on_one_gpu(row: Row) -> str:
+    return Job(trial=row.trial, architecture=row.architecture, data_digest=row.data_digest).having(gpus=1).identity
+
+
+def _rate(row: Row) -> float | None:
+    return None if row.spoiled("speed") else row.tokens_per_s_per_gpu
