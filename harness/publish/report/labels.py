@@ -22,6 +22,7 @@ def labels_of(rows: Sequence[Row]) -> list[Labels]:
     ]
     _tell_apart(labels, "model", [digest(row.architecture) for row in rows])
     _tell_apart(labels, "data", [row.data_digest or "" for row in rows])
+    _of_one_type(labels)
     return labels
 
 
@@ -46,3 +47,11 @@ def _tell_apart(labels: list[Labels], key: str, contents: list[str]) -> None:
     for label, content in zip(labels, contents, strict=True):
         if len(meanings[label[key]]) > 1:
             label[key] += f" ({content[:6]})"
+
+
+def _of_one_type(labels: list[Labels]) -> None:
+    """An axis holds numbers or names, and a number that may be unset is both."""
+    for key in labels[0]:
+        if {type(label[key]) for label in labels} >= {str, float}:
+            for label in labels:
+                label[key] = None if label[key] is None else spell(label[key])
