@@ -81,6 +81,8 @@ def _real_share(group: Repeats) -> float:
 
 
 def _capacity(row: Row, presets: Presets) -> int | None:
+    if row.trial.memory_limit_gib:  # It met its limit, if anything, and not the card's.
+        return None
     if row.environment.capacity_bytes or not row.environment.gpu:
         return row.environment.capacity_bytes
     target = target_of(row.environment, presets)
