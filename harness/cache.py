@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from harness.files import write_whole
 from harness.trial.job import digest
 
-LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "flash-attn", "flash-attn-3")
+LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "flash-attn", "flash-attn-3", "liger-kernel")
 Answer = TypeVar("Answer", bound=BaseModel)
 
 

@@ -183,7 +183,7 @@ def test_the_environment_of_a_renumbered_card(cuda, monkeypatch):
     Driver().install(monkeypatch)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", f"3,GPU-{UUID}")
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True, max_split_size_mb:512")
-    device = machine._card(1, PRESETS)
+    device = machine.card(1, PRESETS)
     facts = device.environment
     assert device.visible_as == f"GPU-{UUID}"
     assert (facts.gpu, facts.driver, facts.power_limit_w) == ("h100-80gb", "580.1", 700)

@@ -10,12 +10,12 @@ import torch.distributed as dist
 import transformers
 
 from harness.files import SHIPPED
-from harness.launch.ranks import merged
 from harness.measure import flags
 from harness.measure.gauges import profiled_peak_bytes
 from harness.process import ask
 from harness.publish.scaling import scaling_efficiencies
 from harness.store.folder import read_rows
+from harness.store.merge import merged
 from harness.workload import census, step
 from tests.helpers import TINY, faulty, job_of, model_folder, stand_in_row
 from tests.test_estimate import error_of

@@ -25,3 +25,6 @@ def test_the_smoke_sweep_runs_from_a_wheel_in_any_folder(tmp_path):
     assert str(tmp_path) in run(sys.executable, "-c", "import harness.files as f; print(f.CONF)")
     rows = json.loads(run(*HARNESS, "+sweep=smoke", "device=cpu", "steps=3", "--json"))
     assert [(row["trial"]["method"], row["status"]) for row in rows] == [("lora", "ok"), ("qlora", "ok")]
+    assert "h100-80gb" in run(*HARNESS, "estimate", "model=tiny", "gpu=h100-80gb")
+    run(*HARNESS, "report", "--out", "report.html")
+    assert (tmp_path / "report.html").stat().st_size

@@ -139,13 +139,13 @@ def test_flops_match_torchs_count(method):
         train_ours(job, model, 1)
     # Eager attention computes the masked half too, which is not useful work.
     masked = 2 * 12 * 128 * (64 - census.keys_seen(64, None))
-    assert census.flops_per_token(model, [64]) + masked == pytest.approx(counter.get_total_flops() / 64, rel=0.001)
+    assert census.Flops.of(model).per_token([64]) + masked == pytest.approx(counter.get_total_flops() / 64, rel=0.001)
 
 
 def test_flops_count_only_the_chosen_experts_and_the_window(tmp_path):
     def flops(name, lengths=(64,), **changes):
         job = job_of(model=model_folder(tmp_path, name, **changes), method="full")
-        return census.flops_per_token(build(job), lengths)
+        return census.Flops.of(build(job)).per_token(lengths)
 
     one_expert = 2 * 6 * 3 * 64 * 128
     assert flops("mixtral") - flops("mixtral", num_experts_per_tok=1) == one_expert

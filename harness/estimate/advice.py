@@ -39,6 +39,7 @@ def maximised(estimator: Estimator, job: Job, target: Target, dimension: Dimensi
 
 def smallest_card(estimator: Estimator, job: Job, target: Target, cards: list[Target]) -> str | None:
     """The card with the least memory that holds the job without being marginal, or else at all."""
+    job = job.having(memory_limit_gib=None)
     here = estimator.estimate(job, target)
     marginal = None
     for card in sorted(cards, key=lambda card: card.capacity_bytes):
@@ -85,8 +86,12 @@ def _savings(trial: Trial, target: Target, attention: list[str]) -> Iterator[Set
     """Changes that save memory, starting with those that alter the training least."""
     if trial.batch_size > 1 and trial.batch_size * trial.grad_accum <= 4096:
         yield {"batch_size": 1, "grad_accum": trial.batch_size * trial.grad_accum}
-    if not trial.checkpointing:
-        yield {"checkpointing": True}
+    if trial.loss == "stock" and not trial.liger:
+        yield {"loss": "chunked"}
+    if not trial.checkpointing or trial.checkpoint_every > 1:
+        yield {"checkpointing": True} if not trial.checkpointing else {"checkpoint_every": 1}
+    elif target.is_gpu and not trial.checkpoint_offload:
+        yield {"checkpoint_offload": True}
     if trial.gpus > 1 and trial.strategy != "fsdp" and "8bit" not in trial.optimizer and not trial.lora.dora:
         yield {"strategy": "fsdp"}
     if trial.attention == "eager" and "sdpa" in attention:

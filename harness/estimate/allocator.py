@@ -4,7 +4,8 @@ import math
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Sequence
 
-MIB = 2**20
+from harness.trial.allocator import MIB
+
 _ROUNDING = 512
 _SMALL = MIB  # Requests up to this size have a pool of their own.
 _SMALL_SEGMENT, _LARGE_SEGMENT, _OWN_SEGMENT_FROM = 2 * MIB, 20 * MIB, 10 * MIB

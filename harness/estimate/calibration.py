@@ -11,13 +11,13 @@ from typing import NamedTuple, Self
 from pydantic import BaseModel
 
 from harness import cache
-from harness.estimate.allocator import MIB
 from harness.estimate.evidence import FIGURES, Observation
 from harness.estimate.footprint import footprint, prepare, trace_key
 from harness.estimate.shipped import shipped_work
 from harness.estimate.speed import SpeedModel, Timing, pooled
-from harness.estimate.target import Target, outside_allocator_bytes
+from harness.estimate.target import Target
 from harness.estimate.trace import Untraceable
+from harness.trial.allocator import MIB, outside_allocator_bytes
 from harness.trial.settings import Trial
 
 MOST_JOBS = 32  # Each costs a trace, and more add little to so few constants.
@@ -72,7 +72,7 @@ class Calibration(BaseModel, frozen=True):
 
     @classmethod
     def _fit(cls, target: Target, evidence: list[Observation], mode: Mode) -> Self:
-        chosen = _one_for_each_job(evidence)
+        chosen = _one_for_each_job([seen for seen in evidence if not seen.job.trial.opaque_kernels])
         # Memory depends on library releases and on the mode, so only like rows may bend it.
         alike = [seen for seen in chosen if seen.is_current and Mode.of(seen.job.trial) == mode]
         # Ranks on a CPU compete for its cores, which the speed model knows nothing of.

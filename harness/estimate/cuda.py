@@ -4,10 +4,10 @@ import sys
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, modeling_utils
 from transformers.integrations import flash_attention
 
-from harness.estimate.costs import attention_cost
+from harness.estimate.costs import Cost, attention_cost
 from harness.estimate.hollow import Tracer
 from harness.workload.census import keys_seen
 
@@ -27,6 +27,8 @@ def imitate_cuda(tracer: Tracer, *, has_flash: bool) -> None:
     functional.dropout = _dropout
     functional.scaled_dot_product_attention = lambda *args, **kwargs: _sdpa(tracer, has_flash, *args, **kwargs)
 
+    vars(modeling_utils)["save_on_cpu"] = lambda **_: _saving_on_host(tracer)
+
     # flash-attn need not be installed: transformers is told that it is, and its one call into it comes here.
     PreTrainedModel._check_and_adjust_attn_implementation = lambda model, attn_implementation, *_, **__: (
         attn_implementation
@@ -45,6 +47,16 @@ def _autocast_to_fp32(name: str) -> None:
             return operation(*(a.float() if getattr(a, "dtype", None) in halves else a for a in args), **kwargs)
 
     _library.impl(name, in_fp32, "AutocastCPU")
+
+
+def _saving_on_host(tracer: Tracer) -> Any:
+    """torch.autograd.graph.save_on_cpu: a saved tensor leaves the card, and a copy of it comes back."""
+
+    def pack(tensor: torch.Tensor) -> tuple[torch.Size, torch.dtype]:
+        tracer.launches.append(Cost("host_copy", 0, 2 * tensor.nbytes))
+        return tensor.shape, tensor.dtype
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: torch.empty(saved[0], dtype=saved[1]))
 
 
 def _dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:

@@ -18,6 +18,7 @@ Range = tuple[float, float]
 Figures = dict[str, tuple[float, Range]]
 PARTS = ("weights", "activations", "logits", "gradients", "optimizer")
 _Z = 1.96
+_UNSEEN_SPREAD = 0.15
 
 
 class Estimate(BaseModel, frozen=True):
@@ -65,8 +66,14 @@ class Estimator:
         """`real_share` of the job's tokens are not padding."""
         trial, traced = job.trial, footprint(job, target)
         calibration = self.calibration(target, Mode.of(trial))
-        figures = _predict(traced, calibration, target, trial.step_tokens * real_share)
-        capacity, basis = calibration.capacity_bytes, _basis(calibration, target)
+        capacity, basis = int(min(calibration.capacity_bytes, target.limit_bytes(trial))), _basis(calibration, target)
+        if trial.opaque_kernels:
+            traced, calibration = _unseen(traced, calibration)
+            unseen = " and ".join(f"{name}=true" for name in trial.opaque_kernels)
+            basis += f" A trace cannot see inside the kernels of {unseen}, so the intervals are wider."
+        if trial.memory_limit_gib:
+            basis += f" Memory is limited to {trial.memory_limit_gib:g} GiB; the speed is still that of {target.name}."
+        figures = _predict(traced, calibration, target, capacity, trial.step_tokens * real_share)
         least, (low, high) = figures["least_capacity_bytes"]
         rows = self._rows_of.get((job.identity, target.name), [])
         measured = _measured(rows)
@@ -131,7 +138,18 @@ def _overruled(predicted: Figures, measured: Figures) -> Figures:
     return figures
 
 
-def _predict(traced: Footprint, fit: Calibration, target: Target, tokens: float) -> Figures:
+def _unseen(traced: Footprint, fit: Calibration) -> tuple[Footprint, Calibration]:
+    """Fused kernels are assumed to halve the element-wise work. Memory is left as traced, which is the safe side."""
+    work = [w._replace(launches=w.launches // 2, bytes=w.bytes / 2) if w.unit == "memory" else w for w in traced.work]
+    wider = {
+        "allocated": fit.allocated._replace(spread=math.hypot(fit.allocated.spread, _UNSEEN_SPREAD)),
+        "reserved": fit.reserved._replace(spread=math.hypot(fit.reserved.spread, _UNSEEN_SPREAD)),
+        "speed": fit.speed.model_copy(update={"misfit": math.hypot(fit.speed.misfit, _UNSEEN_SPREAD)}),
+    }
+    return traced.model_copy(update={"work": work}), fit.model_copy(update=wider)
+
+
+def _predict(traced: Footprint, fit: Calibration, target: Target, capacity: int, tokens: float) -> Figures:
     def around(value: float, spread: float, plus: float = 0, plus_spread: float = 0) -> tuple[float, Range]:
         low, high = (value * math.exp(z * spread) + plus + z * plus_spread for z in (-_Z, _Z))
         return value + plus, (low, high)
@@ -147,7 +165,7 @@ def _predict(traced: Footprint, fit: Calibration, target: Target, tokens: float)
         "tokens_per_s": around(tokens / step_s, speed_spread),
     }
     if target.is_gpu:
-        room = max(fit.capacity_bytes - fit.context.value, least)
+        room = max(capacity - fit.context.value, least)
         reserved = min(max(traced.reserved * math.exp(fit.reserved.value), allocated), room)
         outside = fit.context.value + min(traced.managed, room - reserved)  # Managed memory gives way under pressure.
         figures["peak_reserved_bytes"] = around(reserved, fit.reserved.spread)

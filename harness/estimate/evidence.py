@@ -64,9 +64,16 @@ def reference_set(presets: Presets) -> list[Observation]:
 
 def observe(row: Row, presets: Presets) -> Observation | None:
     target = target_of(row.environment, presets)
-    if target is None or row.status not in ("ok", "oom") or (row.status == "oom" and row.spoiled("memory")):
+    if (
+        target is None
+        or row.unlike_workload
+        or row.status not in ("ok", "oom")
+        or (row.status == "oom" and row.spoiled("memory"))
+    ):
         return None
     figures = {} if row.spoiled("memory") else {name: getattr(row, name) for name in FIGURES[:3]}
+    if row.origin == "user_job":  # Its cache holds whatever the user's script did before training.
+        figures = {name: value for name, value in figures.items() if name == "peak_allocated_bytes"}
     if not row.spoiled("speed"):
         figures["tokens_per_s"] = row.padded_tokens_per_s
     # A stored row is data: it never makes us run a model's own code.

@@ -12,11 +12,11 @@ from threading import Event
 from pydantic import BaseModel
 
 from harness import cache
-from harness.errors import BadInput
 from harness.estimate.allocator import Allocator, OutOfMemory
-from harness.estimate.target import Target, outside_allocator_bytes
+from harness.estimate.target import Target
 from harness.estimate.trace import Part, Trace, Untraceable, Work
 from harness.process import isolate
+from harness.trial.allocator import allocator_room_bytes
 from harness.trial.job import Job, digest
 
 RESOLUTION = 0.01  # Of the least capacity.
@@ -44,7 +44,7 @@ def footprint(job: Job, target: Target, cancel: Event | None = None) -> Footprin
     if found := cached_footprint(job, target):
         return found
     found = _roomy(job, target, cancel)
-    room = target.capacity_bytes - outside_allocator_bytes(several=job.trial.gpus > 1)
+    room = allocator_room_bytes(_capacity(job, target), several=job.trial.gpus > 1)
     if target.is_gpu and room < found.reserved:
         trace = _trace(job, target, cancel)
         # Packing is chancy, so a job can run in a little less than its least, or fail in a little more.
@@ -97,13 +97,18 @@ def prepare(pairs: Iterable[tuple[Job, Target]]) -> None:
 
 
 def _question(job: Job, target: Target) -> object:
-    return trace_key(job, target), job.trial.expandable_segments, target.capacity_bytes, target.workspace_bytes
+    return trace_key(job, target), job.trial.expandable_segments, _capacity(job, target), target.workspace_bytes
+
+
+def _capacity(job: Job, target: Target) -> int:
+    return int(min(target.capacity_bytes, target.limit_bytes(job.trial)))
 
 
 def _as_traced(job: Job) -> Job:
-    """Without what makes no difference to a trace."""
+    """Without what makes no difference to a trace, and with traceable work in place of opaque kernels."""
     lora = job.trial.lora.model_copy(update={"alpha": 32})
-    plain = job.having(weights="random", data="synthetic", expandable_segments=False, lora=lora)
+    plain = job.having(weights="random", data="synthetic", expandable_segments=False, memory_limit_gib=None, lora=lora)
+    plain = plain.having(compile=False, liger=False, loss="chunked" if job.trial.liger else job.trial.loss)
     return plain.model_copy(update={"data_path": None, "data_digest": None})
 
 
@@ -113,8 +118,6 @@ def _trace(job: Job, target: Target, cancel: Event | None) -> Trace:
         return found
     arguments = _as_traced(job), target.backend, job.is_padded
     outcome = isolate("harness.estimate.tracing:trace", *arguments, timeout_s=900, cancel=cancel)
-    if outcome.end == "refused":
-        raise BadInput(outcome.value)
     if outcome.end != "returned":
         reason = str(outcome.value).removeprefix("Untraceable: ")
         remedy = " It can still be measured." if reason != outcome.value else ""

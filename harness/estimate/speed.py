@@ -17,6 +17,7 @@ PRIOR = np.log([0.8, 0.5, 0.7, 15e-6])
 _GPU_PRIOR_SPREAD = np.array([0.2, 0.35, 0.3, 0.5])  # Standard deviations of their logarithms.
 _CPU_PRIOR_SPREAD = np.array([1.5, 1.5, 1.5, 1.0])
 _KERNEL_S = 2e-6  # Even an empty kernel holds a card this long.
+_HOST_COPY_RATE = 25e9  # Bytes a second over PCIe 4, on the stream that computes.
 # Assumed, not fitted: the share of a link's rate that collectives reach, and of their time that computing cannot hide.
 _LINK_EFFICIENCY, _LINK_EXPOSED = 0.75, 0.5
 _GPU_PRIOR_MISFIT, _CPU_PRIOR_MISFIT = 0.06, 0.25  # What the model misses about a job, even with right efficiencies.
@@ -39,11 +40,12 @@ def step_s(work: list[Work], target: Target, efficiencies: Array) -> float:
     }
     total = 0.0
     for phase in {item.phase for item in work}:
-        items = [item for item in work if item.phase == phase and item.unit != "link"]
+        items = [item for item in work if item.phase == phase and item.unit in tflops]
         sent = sum(item.bytes for item in work if item.phase == phase and item.unit == "link")
         link = sent / (card.link_gb_s * 1e9 * _LINK_EFFICIENCY)
         launches = sum(item.launches for item in items)
         device = sum(i.flops / (tflops[i.unit] * 1e12) + i.bytes / (card.bandwidth_gb_s * 1e9 * memory) for i in items)
+        device += sum(item.bytes for item in work if item.phase == phase and item.unit == "host_copy") / _HOST_COPY_RATE
         host = launches * launch_s
         # Card, host and link work at once, so the slowest sets the pace: a maximum, with its corner rounded.
         busy = device + launches * _KERNEL_S + link * _LINK_EXPOSED

@@ -1,21 +1,16 @@
 """The device that an estimate is for, and the memory on it that no trace sees."""
 
+import math
 import os
 from dataclasses import dataclass
 
-from harness.estimate.allocator import MIB
 from harness.estimate.trace import Backend
 from harness.store.row import Environment
+from harness.trial.allocator import MIB, usable_bytes
 from harness.trial.presets import Card, Presets
 from harness.trial.settings import Trial
 
-CONTEXT_BYTES = 640 * MIB  # The middle of the 0.5 to 0.75 GiB that contexts are seen to take. Rows correct it.
-NCCL_BYTES = 768 * MIB  # Its buffers and kernels, with several cards. Assumed, until rows correct it.
 DEFAULT_GPU = "h100-80gb"
-
-
-def outside_allocator_bytes(*, several: bool) -> int:
-    return CONTEXT_BYTES + NCCL_BYTES * several
 
 
 @dataclass(frozen=True)
@@ -30,9 +25,14 @@ class Target:
 
     @property
     def capacity_bytes(self) -> int:
-        """Less the driver's reserve: CUDA sees 79.15 GiB of an 80 GiB A100, and smaller cards lose less."""
-        total = self.card.memory_mib * MIB
-        return total - min(870 * MIB, total // 50) if self.is_gpu else total
+        return self._usable(self.card.memory_mib * MIB)
+
+    def limit_bytes(self, trial: Trial) -> float:
+        """The capacity of the smaller device that `trial` has this one stand in for."""
+        return self._usable(trial.memory_limit_gib * 2**30) if trial.memory_limit_gib else math.inf
+
+    def _usable(self, total: float) -> int:
+        return usable_bytes(total) if self.is_gpu else round(total)
 
     @property
     def workspace_bytes(self) -> int:

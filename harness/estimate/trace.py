@@ -5,7 +5,9 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel
 
 Part = Literal["weights", "activations", "logits", "gradients", "optimizer"]
-Unit = Literal["matmul", "matmul_fp32", "attention", "memory", "link"]  # What limits a kernel, besides its bytes.
+Unit = Literal[
+    "matmul", "matmul_fp32", "attention", "memory", "link", "host_copy"
+]  # What limits a kernel, besides its bytes.
 Backend = Literal["cpu", "cuda", "cuda_without_flash"]  # Whose kernels are chosen. Flash attention needs Ampere.
 
 

@@ -33,9 +33,10 @@ def trace(job: Job, backend: Backend, padded: bool) -> Trace:
     gc.disable()  # Collecting takes a third of the time, and a real run cannot count on it within a step either.
     with tracer.tracing():
         model = build(job, device)
+        weights = len(tracer.sizes)
         training = Training(model, trial, device)
     gc.collect()
-    loaded, weights = len(tracer.events), len(tracer.sizes)
+    loaded, buckets = len(tracer.events), range(weights, len(tracer.sizes))  # DDP's.
 
     # From the second on, micro-batches are alike: each adds to gradients that are there already.
     micro_batches = list(itertools.islice(batches(job.having(gpus=1), vocab_size(model)), min(trial.grad_accum, 2)))
@@ -61,7 +62,7 @@ def trace(job: Job, backend: Backend, padded: bool) -> Trace:
     def part(block: int) -> Part:
         if block < weights or block >= updating:
             return "weights" if block < weights else "optimizer"
-        if block in gradients:
+        if block in gradients or block in buckets:
             return "gradients"
         return "logits" if tracer.widths[block] == vocabulary else "activations"
 

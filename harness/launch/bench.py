@@ -1,21 +1,30 @@
 """This machine as a place to measure: which rows it still owes, and one job's way from plan to stored rows."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable
 
+from harness.estimate.advice import maximised
+from harness.estimate.estimator import Estimator
+from harness.estimate.evidence import gather
+from harness.estimate.limit import ceiling
 from harness.estimate.target import target_of
+from harness.estimate.trace import Untraceable
 from harness.measure.machine import Device, Machine, cpu, survey
-from harness.plan.checks import place
+from harness.plan.checks import anatomy_of, place
+from harness.plan.limit import Bracket
 from harness.plan.options import Options
 from harness.plan.resume import Ledger, distinct
 from harness.plan.skip import hopeless
 from harness.process import isolate
 from harness.store.folder import read_rows, write_row
-from harness.store.row import Failure, Row
+from harness.store.row import Environment, Failure, Row
 from harness.trial.job import Job
 from harness.trial.presets import Presets
+from harness.trial.settings import SMALLEST, Dimension, Trial
 
+HostTrials = Callable[[], int | None]  # Asked when a trial ends: how many shared the host with it.
 _FIGURES = ("tokens_per_s", "peak_allocated_bytes", "peak_reserved_bytes", "peak_device_bytes", "energy_j", "mfu")
 
 
@@ -45,13 +54,54 @@ class Bench:
 
     def answers(self, job: Job) -> list[Row]:
         """The stored rows that stand for `job` here, up to the number wanted."""
-        return self._ledger.answers(job, [device.environment for device in self.devices(job)])[-self.options.repeats :]
+        environments = [device.environment for device in self.devices(job)]
+        if job.maximise:
+            bracket = Bracket.of(self._ledger.answers_along(job, job.maximise, environments), job.maximise)
+            if not bracket.is_closed(*_span(job, job.maximise)):
+                return []
+            job = job.having(**{job.maximise: bracket.fits or bracket.fails})
+        return self._ledger.answers(job, environments)[-self.options.repeats :]
 
-    def run(self, job: Job, devices: list[Device], host_trials: Callable[[], int | None] = lambda: None) -> list[Row]:
+    def run(self, job: Job, devices: list[Device], host_trials: HostTrials = lambda: None) -> list[Row]:
         """Measure `job` on `devices`, one for each rank. Returns the rows stored, which are none if cancelled."""
+        if job.maximise:
+            return self._search(job, job.maximise, devices, host_trials)
+        return self._attempt(job, devices, host_trials, may_skip=self.options.skip_hopeless)
+
+    def _search(self, job: Job, dimension: Dimension, devices: list[Device], host_trials: HostTrials) -> list[Row]:
+        """Every attempt is a row, and stored ones narrow the search. At a known limit, it measures once more."""
+        environment, span = devices[0].environment, _span(job, dimension)
+        rows = self._ledger.answers_along(job, dimension, [environment])
+        if (bracket := Bracket.of(rows, dimension)).is_closed(*span):
+            return self._attempt(job.having(**{dimension: bracket.fits or bracket.fails}), devices, host_trials)
+        estimate, tried = self._estimated_limit(job, dimension, environment), list[Row]()
+        while not (bracket := Bracket.of(rows + tried, dimension)).is_closed(*span):
+            size = bracket.next_size(estimate, *span)
+            may_skip = self.options.skip_hopeless and size == span[0]
+            latest = self._attempt(job.having(**{dimension: size}), devices, host_trials, may_skip=may_skip)
+            tried += latest
+            if (
+                not latest
+                or latest[0].status not in ("ok", "oom")
+                or any(f.name == "shared_card" for f in latest[0].flags)
+            ):
+                return tried if latest else []
+        return tried
+
+    def _estimated_limit(self, job: Job, dimension: Dimension, environment: Environment) -> int:
+        with contextlib.suppress(Untraceable):
+            if target := target_of(environment, self.presets):
+                estimator = Estimator(gather(read_rows(self.options.results_dir), self.presets))
+                found = maximised(estimator, job, target, dimension, anatomy_of(job).max_seq_len)
+                return int(getattr(found.trial, dimension))
+        return min(int(Trial.model_fields[dimension].default), _span(job, dimension)[1])
+
+    def _attempt(
+        self, job: Job, devices: list[Device], host_trials: HostTrials, *, may_skip: bool = False
+    ) -> list[Row]:
         environment = devices[0].environment
         target = target_of(environment, self.presets)
-        if self.options.skip_hopeless and target and (reason := hopeless(job, target)):
+        if may_skip and target and (reason := hopeless(job, target)):
             skipped = Row.of(job, environment, "skipped", failure=Failure(phase="plan", message=reason))
             return [self._ledger.skipped(job, environment) or self._store(skipped)]
         began = time.monotonic()
@@ -76,6 +126,10 @@ class Bench:
         row = write_row(self.options.results_dir, row, output)
         self._ledger.add(row)
         return row
+
+
+def _span(job: Job, dimension: Dimension) -> tuple[int, int]:
+    return SMALLEST[dimension], ceiling(job.trial, dimension, anatomy_of(job).max_seq_len)
 
 
 def _missing(row: Row) -> dict[str, str]:

@@ -17,7 +17,6 @@ from harness.launch.bench import Bench
 from harness.measure.machine import Device
 from harness.measure.nvml import Card
 from harness.plan.checks import anatomy_of
-from harness.plan.forecast import Forecaster
 from harness.plan.jobs import made_ready
 from harness.plan.skip import tracing_ahead
 from harness.plan.sweep import Sweep
@@ -34,8 +33,7 @@ def run_locally(sweep: Sweep, jobs: list[Job]) -> tuple[list[Row], int]:
     options = sweep.options
     require_writable(options.results_dir)
     bench = Bench(jobs, options, sweep.presets, uuid.uuid4().hex[:12])
-    if any(job.maximise for job in bench.jobs):
-        bench.jobs = list(map(Forecaster(sweep).settled, made_ready(bench.jobs, sweep.presets)))
+    made_ready([job for job in bench.jobs if job.maximise], sweep.presets)  # Their limits depend on their models.
     rows, waiting = [], []
     for job in bench.jobs:
         answers = bench.answers(job)

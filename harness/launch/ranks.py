@@ -13,18 +13,15 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_pr
 from harness.errors import first_line
 from harness.measure.machine import Device
 from harness.measure.nvml import interconnect
-from harness.measure.run import measure
+from harness.measure.worker import measure
 from harness.process import SpoiledFork, cause_of_death, host_oom_kills, start_method
 from harness.secrets import redact
-from harness.store.row import Environment, Failure, RankFigures, Row
+from harness.store.merge import merged
+from harness.store.row import Environment, Failure, Row
 from harness.trial.job import Job
 
 # A rank that fails may only have lost a peer. It waits this long, so that the launcher sees the first cause first.
 _DEFERENCE_S = 2
-_WORST = (
-    *("peak_allocated_bytes", "peak_reserved_bytes", "peak_device_bytes", "allocator_retries", "load_s"),
-    *("load_peak_allocated_bytes", "load_peak_reserved_bytes", "load_peak_device_bytes"),
-)
 
 
 def measure_on(job: Job, devices: list[Device]) -> Row:
@@ -58,23 +55,6 @@ def measure_on(job: Job, devices: list[Device]) -> Row:
             failure = Failure(phase="unknown", message=message, memory="host" if host_oom else None, rank=rank)
             row = Row.of(job, environment, "error", failure=failure)
         return row.model_copy(update={"interconnect": link})
-
-
-def merged(rows: list[Row], link: str | None) -> Row:
-    """Tokens and energy are summed; time and memory are the worst rank's."""
-    slowest = max(rows, key=lambda row: sum(row.step_s))
-    update: dict[str, object] = {"interconnect": link}
-    for name in ("step_tokens", "step_padded_tokens", "step_loss_tokens"):
-        update[name] = [sum(counts) for counts in zip(*(getattr(row, name) for row in rows), strict=True)]
-    for name in (*_WORST, "energy_j"):
-        values = [getattr(row, name) for row in rows]
-        update[name] = None if None in values else sum(values) if name == "energy_j" else max(values)
-    losses = zip(*(row.step_loss for row in rows), strict=True)
-    update["step_loss"] = [None if None in step else sum(filter(None, step)) / len(step) for step in losses]
-    update["flags"] = list({flag.name: flag for row in rows for flag in row.flags}.values())
-    update["missing"] = {name: reason for row in rows for name, reason in row.missing.items()}
-    update["ranks"] = [RankFigures(total_s=sum(row.step_s), **row.model_dump()) for row in rows]
-    return slowest.model_copy(update=update)
 
 
 def _rank(job: Job, environment: Environment, rank: int, scratch: Path) -> Row:

@@ -51,6 +51,10 @@ class Clock:
         event.record()
         self._marks.append((phase, event))
 
+    def discard(self) -> None:
+        """Forget the step that has begun."""
+        self._marks = []
+
     def end_step(self) -> None:
         self.begin("")
         self._unread.append((self._began, self._marks))

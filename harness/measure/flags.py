@@ -38,3 +38,8 @@ def unsteady(margin: float, wanted: float) -> Flag:
 def unquantised(share: float) -> Flag:
     detail = f"bitsandbytes left {share:.0%} of the layers' weights unquantised, as it does fused experts."
     return Flag(name="weights_unquantised", spoils=("speed", "memory"), detail=detail)
+
+
+def memory_limited(gib: float) -> Flag:
+    detail = f"Memory was limited to {gib:g} GiB. The speed is still this device's, not a smaller one's."
+    return Flag(name="memory_limited", spoils=(), detail=detail)

@@ -29,6 +29,10 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
 
 
+def is_host_memory(error: BaseException) -> bool:
+    return "DefaultCPUAllocator" in str(error)
+
+
 def requested_bytes(error: BaseException) -> int | None:
     request = _REQUEST.search(str(error))
     return round(float(request[1]) * _UNITS[request[2]]) if request else None
@@ -43,11 +47,11 @@ def start_cuda() -> None:
 
 
 class CudaGauge:
-    def __init__(self, device: torch.device, *, managed_memory: bool = False) -> None:
+    def __init__(self, device: torch.device, *, managed_memory: bool = False, joining: bool = False) -> None:
         self._device, self._managed_memory = device, managed_memory
         self._card = Card(str(torch.cuda.get_device_properties(device).uuid))
-        self._monitor = Monitor(self._card)
-        self._loaded_at = math.inf
+        self._monitor = Monitor(self._card, joining=joining)
+        self._loaded_at = 0 if joining else math.inf
         self._load: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
@@ -57,9 +61,9 @@ class CudaGauge:
     def __exit__(self, *_: object) -> None:
         self._monitor.__exit__()
 
-    def move_near(self) -> None:
+    def move_near(self, ranks: int) -> None:
         """Keep this process to the cores nearest its card, of those that it may use."""
-        if near := self._card.near_cores() & os.sched_getaffinity(0):
+        if len(near := self._card.near_cores() & os.sched_getaffinity(0)) >= 2 * ranks:  # All may be near the same.
             os.sched_setaffinity(0, near)
 
     def sample(self) -> None:
@@ -69,7 +73,7 @@ class CudaGauge:
         """Set loading's peaks apart, and hand back its cache so that training's peaks are training's own."""
         torch.cuda.synchronize(self._device)
         self.sample()
-        self._load = {f"load_{name}": value for name, value in self._allocator_peaks().items()}
+        self._load = {f"load_{name}": value for name, value in self.allocator_peaks(self._device).items()}
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self._device)
         self.sample()  # This waits for a poll under way, whose reading may be older than its time stamp.
@@ -87,12 +91,12 @@ class CudaGauge:
         }
         if window is None:  # What a job held when it failed is not what it needs.
             return figures
-        figures |= self._allocator_peaks()
+        figures |= self.allocator_peaks(self._device)
         figures["load_peak_device_bytes"] = monitor.peak_bytes(0, self._loaded_at)
         figures["peak_device_bytes"] = monitor.peak_bytes(self._loaded_at, math.inf)
         figures["energy_j"] = monitor.energy_j(*window)
         reasons = dict.fromkeys(("peak_device_bytes", "load_peak_device_bytes"), "NVML gives no memory figure here")
-        reasons["energy_j"] = "NVML has no energy counter here, or the run lasted under a second"
+        reasons["energy_j"] = "NVML has no energy counter here, or the run was too short for it"
         return figures | {"missing": {name: why for name, why in reasons.items() if figures[name] is None}}
 
     def flags(self, window: Window | None) -> list[Flag]:
@@ -109,10 +113,11 @@ class CudaGauge:
         outside = (self._monitor.peak_bytes(since, math.inf) or 0) - torch.cuda.max_memory_reserved(self._device)
         return outside > _MOST_OUTSIDE_ALLOCATOR
 
-    def _allocator_peaks(self) -> dict[str, Any]:
+    @staticmethod
+    def allocator_peaks(device: torch.device) -> dict[str, Any]:
         return {
-            "peak_allocated_bytes": torch.cuda.max_memory_allocated(self._device),
-            "peak_reserved_bytes": torch.cuda.max_memory_reserved(self._device),
+            "peak_allocated_bytes": torch.cuda.max_memory_allocated(device),
+            "peak_reserved_bytes": torch.cuda.max_memory_reserved(device),
         }
 
 

@@ -70,26 +70,26 @@ def _survey(presets: Presets) -> Machine:
         if seen:
             raise
         return Machine(no_cuda=first_line(error))
-    cards = [_card(index, presets) for index in range(torch.cuda.device_count())]
+    cards = [card(index, presets) for index in range(torch.cuda.device_count())]
     modules = {"flash_attention_2": "flash_attn", "flash_attention_3": "flash_attn_interface"}
     problems = {name: problem for name, module in modules.items() if (problem := _import_problem(module))}
     return Machine(cards=cards, driver_sees=seen, attention=problems)
 
 
-def _card(index: int, presets: Presets) -> Device:
+def card(index: int, presets: Presets) -> Device:
     import torch
 
     properties = torch.cuda.get_device_properties(index)
-    card, preset = nvml.Card(str(properties.uuid)), presets.card_called(properties.name)
+    found, preset = nvml.Card(str(properties.uuid)), presets.card_called(properties.name)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     environment = Environment(
         device=properties.name,
         gpu=preset,
         allocator=other_allocator_settings(),
         cuda=torch.version.cuda,
-        driver=card.driver(),
+        driver=found.driver(),
         capacity_bytes=properties.total_memory,
-        power_limit_w=card.power_limit_w(),
+        power_limit_w=found.power_limit_w(),
         peak_flops_per_s=presets.cards[preset].tflops * 1e12 if preset else None,
         **_software(),
     )

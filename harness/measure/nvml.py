@@ -63,7 +63,8 @@ class Card:
 
     def processes(self) -> list[tuple[int, int | None]]:
         """The id and the bytes of each. In a container the ids may be the host's, or there may be none."""
-        return [(p.pid, p.usedGpuMemory) for p in self.ask(pynvml.nvmlDeviceGetComputeRunningProcesses) or []]
+        listed = self.ask(pynvml.nvmlDeviceGetComputeRunningProcesses) or []
+        return [(p.pid, p.usedGpuMemory) for p in listed if p.usedGpuMemory != 0]  # Some drivers list peer ranks so.
 
     def near_cores(self) -> set[int]:
         words = self.ask(pynvml.nvmlDeviceGetCpuAffinity, (os.cpu_count() or 0) // 64 + 1) or []
@@ -98,12 +99,16 @@ class Sample:
 
 
 class Monitor:
-    """Polls a card from a thread. Create it before CUDA starts, so that it sees what was there already."""
+    """Polls a card from a thread. Create it before CUDA starts, so that it sees what was there already.
 
-    def __init__(self, card: Card) -> None:
+    One that is `joining` a running job has no such baseline, and polls less often, since the job may be long.
+    """
+
+    def __init__(self, card: Card, *, joining: bool = False) -> None:
         self._card = card
-        self._baseline = card.used_bytes()
-        self._earlier = card.processes()
+        self._poll_s = 10 * POLL_S if joining else POLL_S
+        self._baseline = None if joining else card.used_bytes()
+        self._earlier = [] if joining else card.processes()
         self._samples: list[Sample] = []
         self._lock = threading.Lock()
         self._done = threading.Event()
@@ -120,7 +125,7 @@ class Monitor:
         self.sample()
 
     def _poll(self) -> None:
-        while not self._done.wait(POLL_S):
+        while not self._done.wait(self._poll_s):
             self.sample()
 
     def sample(self) -> None:
@@ -163,13 +168,13 @@ class Monitor:
     def energy_j(self, start: float, end: float) -> float | None:
         """From the card's counter, since its power reading is an average over a second."""
         readings = [(sample.at, sample.energy_j) for sample in self._samples if sample.energy_j is not None]
-        if len(readings) < 2 or end - start < 10 * POLL_S:
+        if len(readings) < 2 or end - start < 10 * self._poll_s:
             return None
         before, after = np.interp([start, end], *np.transpose(readings))
         return float(after - before) or None
 
     def slowdowns(self, start: float, end: float) -> list[str]:
-        samples = self._between(start, end + POLL_S)
+        samples = self._between(start, end + self._poll_s)
         return [name for bit, name in SLOWDOWNS.items() if any(sample.clock_reasons & bit for sample in samples)]
 
     def shared(self) -> bool:

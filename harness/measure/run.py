@@ -1,27 +1,20 @@
-"""Measures one job, inside its own process."""
+"""The loop that takes a workload through its steps, under the meters."""
 
 import itertools
 import math
-import os
-import statistics
 import time
-import traceback
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from harness.errors import first_line
 from harness.measure import flags
 from harness.measure.clock import Clock, Lap
-from harness.measure.gauges import CpuGauge, CudaGauge, Window, is_out_of_memory, requested_bytes, start_cuda
+from harness.measure.gauges import CpuGauge, CudaGauge, Window
 from harness.measure.kernels import attention_kernel
+from harness.measure.series import step_fields, unsteadiness, window_of
 from harness.measure.stopping import Rule
 from harness.process import announce
-from harness.secrets import redact
-from harness.store.interval import relative_margin
-from harness.store.row import Environment, Failure, Flag, Row
-from harness.trial.allocator import expandable_by_default
+from harness.store.row import Flag
 from harness.trial.job import Job
 from harness.workload import census
 from harness.workload.anatomy import vocab_size
@@ -30,49 +23,7 @@ from harness.workload.step import Phase, Training, build
 
 SCALER_SEARCH = 16  # The fp16 scaler starts at 2**16 and halves until gradients are finite. That is warm-up.
 LONG_STEP_S = 0.5  # Waiting for such a step to end costs it under 0.1%, and saves launching one too many.
-MOST_SCATTER = 0.1
 MOST_UNQUANTISED = 0.05  # Routers and convolutions stay as they are, and come to less.
-
-
-def measure(job: Job, environment: Environment, rank: int, join_ranks: Callable[[], None] = lambda: None) -> Row:
-    """This rank's own row."""
-    gauge: CudaGauge | CpuGauge = CpuGauge()
-    device = torch.device("cpu")
-    if job.trial.device == "cuda":
-        if job.trial.expandable_segments != expandable_by_default():
-            settings = filter(None, [environment.allocator, f"expandable_segments:{job.trial.expandable_segments}"])
-            torch._C._accelerator_setAllocatorSettings(",".join(settings))
-        start_cuda()
-        device = torch.device("cuda", rank)
-        gauge = CudaGauge(device, managed_memory="paged" in job.trial.optimizer)
-        gauge.move_near()
-    torch.set_num_threads(max(min(torch.get_num_threads(), len(os.sched_getaffinity(0))) // job.trial.gpus, 1))
-    facts: dict[str, Any] = {"cpu_threads": torch.get_num_threads()}
-    if job.trial.compute == "fp32":  # The card's peak rate is for 16 bits.
-        facts["peak_flops_per_s"] = None
-    environment = environment.model_copy(update=facts)
-    run = Run(job, device, gauge, rank)
-    try:
-        with gauge:
-            if device.type == "cuda":
-                torch.cuda.set_device(device)  # This makes the context, which a full card may refuse.
-            join_ranks()
-            run.load()
-            run.train()
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        traceback.print_exc()
-        failure = Failure(
-            phase=run.phase,
-            message=redact(first_line(error)),
-            memory="device" if device.type == "cuda" else "host",
-            requested_bytes=requested_bytes(error),
-        )
-        evidence = run.evidence | gauge.figures(None)
-        return Row.of(job, environment, "oom", failure=failure, flags=run.flags + gauge.flags(None), **evidence)
-    evidence = run.evidence | gauge.figures(run.window)
-    return Row.of(job, environment, "ok", flags=run.flags + gauge.flags(run.window), **evidence)
 
 
 class Run:
@@ -121,6 +72,8 @@ class Run:
         self._clock.finished(wait=True)  # A step that was still under way is left out.
         self.gauge.sample()
         self._record(first)
+        if self.job.trial.compile:  # It lies within the warm-up steps.
+            self.evidence["compile_s"] = torch._dynamo.utils.calculate_time_spent()["total_wall_time"]
         if torch.equal(before, self._fingerprint()):
             self.flags.append(flags.NOT_LEARNING)
         resident = sum(self.evidence["weight_bytes"].values()) + self.evidence["optimizer_bytes"]
@@ -173,26 +126,17 @@ class Run:
     def _record(self, first: int) -> None:
         laps, measured = self._laps[first:], slice(first, len(self._laps))
         tokens, (losses, norms) = self._tokens[measured], self._results[measured].T.tolist()
-        step_s = self._step_s[first:]
-        self.window = laps[0].began, laps[-1].began + laps[-1].total_s
-        self.evidence |= {
+        self.window = window_of(laps)
+        self.evidence |= step_fields(laps, tokens) | {
             "warmup_s": self._step_s[:first],
-            "step_s": step_s,
-            **{f"{phase}_s": [lap.phase_s[phase] for lap in laps] for phase in ("forward", "backward", "optimizer")},
-            "step_tokens": [count.real for count in tokens],
-            "step_padded_tokens": [count.padded for count in tokens],
-            "step_loss_tokens": [count.loss for count in tokens],
             "step_loss": [loss if math.isfinite(loss) else None for loss in losses],
-            "flops_per_token": census.flops_per_token(self._training.model, (n for c in tokens for n in c.lengths)),
+            "flops_per_token": census.Flops.of(self._training.model).per_token(n for c in tokens for n in c.lengths),
             "optimizer_bytes": census.held_bytes(census.optimizer_state(self._training.optimizer)),
         }
-        margin = relative_margin(step_s, self._real_tokens[measured]) or 0
-        # Few steps, or a CPU's noise, are expected to leave a wide interval. There, only a wide scatter is a fault.
-        excused = self._rule.steps or self.device.type == "cpu"
-        if margin > self._rule.within and not (
-            excused and _scatter(step_s, self._real_tokens[measured]) < MOST_SCATTER
-        ):
-            self.flags.append(flags.unsteady(margin, self._rule.within))
+        excused = bool(self._rule.steps) or self.device.type == "cpu"
+        self.flags += unsteadiness(
+            self._step_s[first:], self._real_tokens[measured], self._rule.within, excused=excused
+        )
         if not all(map(math.isfinite, losses)):
             self.flags.append(flags.LOSS_NOT_FINITE)
         if self._training.scaler.is_enabled() and sum(not math.isfinite(norm) for norm in norms) > len(norms) / 10:
@@ -202,8 +146,3 @@ class Run:
         """A few values of each trainable tensor, gathered on the host so that the card's peak stays as it is."""
         shards = (census.local(parameter).detach() for parameter in self._training.trainable)
         return torch.cat([shard.flatten()[:256].cpu().float() for shard in shards]).nan_to_num()
-
-
-def _scatter(step_s: list[float], tokens: list[int]) -> float:
-    each = [seconds / count for seconds, count in zip(step_s, tokens, strict=True)]
-    return statistics.pstdev(each) / statistics.fmean(each)

@@ -1,6 +1,7 @@
 """Refuses, before anything starts, a job that its model or this machine cannot run."""
 
 import functools
+import math
 from collections import Counter
 
 from pydantic import BaseModel
@@ -9,6 +10,7 @@ from harness import cache
 from harness.errors import BadInput, suggest
 from harness.measure.machine import Machine
 from harness.process import ask
+from harness.trial.allocator import usable_bytes
 from harness.trial.job import Job
 from harness.trial.settings import Trial
 
@@ -60,6 +62,8 @@ def check_settings(trial: Trial) -> None:
         raise BadInput(f"attention={trial.attention} needs 16-bit inputs. Set autocast=bf16, or use attention=sdpa.")
     if trial.device == "cpu" and trial.attention in _FLASH:
         raise BadInput(f"attention={trial.attention} needs a GPU and flash-attn. On a CPU, use attention=sdpa.")
+    if trial.device == "cpu" and trial.liger:
+        raise BadInput("liger=true needs a GPU. On a CPU, loss=chunked saves the same logits.")
     if trial.device == "cpu" and trial.optimizer == "paged_adamw_8bit":
         raise BadInput("optimizer=paged_adamw_8bit needs a GPU. On a CPU, use optimizer=adamw_8bit.")
 
@@ -68,9 +72,10 @@ def place(job: Job, machine: Machine) -> Job:
     """`job` on the kind of device that it will use here. Nothing falls back in silence."""
     trial = job.trial
     if trial.device == "cpu" or (trial.device == "auto" and not machine.cards and not machine.driver_sees):
-        job = job.on_cpu()
-        check_settings(job.trial)
-        return job
+        if job.maximise and not trial.memory_limit_gib:
+            raise BadInput(f"{job.maximise}=max on a CPU needs memory_limit_gib, or it would exhaust the host.")
+        check_settings(trial.model_copy(update={"device": "cpu"}))
+        return job.on_cpu()
     if not machine.cards:
         seen = f"the driver sees {machine.driver_sees[0]}, but " if machine.driver_sees else ""
         flash = f" attention={trial.attention} needs flash-attn as well." if trial.attention in _FLASH else ""
@@ -80,12 +85,21 @@ def place(job: Job, machine: Machine) -> Job:
         )
     if trial.gpus > max(Counter(card.environment.kind for card in machine.cards).values()):
         raise BadInput(f"gpus={trial.gpus} needs that many cards of one kind; {len(machine.cards)} are visible here.")
+    if trial.gpus > 1 and any("MIG" in card.environment.device for card in machine.cards):
+        raise BadInput(f"gpus={trial.gpus} cannot run on MIG slices, which cannot reach one another. Use gpus=1.")
     oldest = min(machine.cards, key=lambda card: card.capability)
     if lack := trial.beyond(oldest.capability):
         raise BadInput(f"A {oldest.environment.device} {lack}.")
     if problem := machine.attention.get(trial.attention):
         remedy = _FLASH[trial.attention]
         raise BadInput(f"attention={trial.attention} needs flash-attn ({problem}). Use attention=sdpa, or {remedy}.")
+    if trial.liger and "liger-kernel" not in cache.library_versions():
+        raise BadInput("liger=true needs Liger's kernels: pip install liger-kernel, or the liger extra.")
+    smallest = min(card.environment.capacity_bytes or math.inf for card in machine.cards)
+    if trial.memory_limit_gib and usable_bytes(trial.memory_limit_gib * 2**30) > smallest:
+        raise BadInput(
+            f"memory_limit_gib={trial.memory_limit_gib:g} is more than this card's {smallest / 2**30:.0f} GiB."
+        )
     return job.having(device="cuda", gpu=None)
 
 

@@ -83,20 +83,14 @@ class Forecaster:
             results[index] = results[index].model_copy(update={"changes": changes})
         return results
 
-    def settled(self, job: Job) -> Job:
-        """`job` with a number in place of `max`."""
-        if job.maximise is None:
-            return job
-        job = maximised(self.estimator, job, self.target(job.trial), job.maximise, anatomy_of(job).max_seq_len)
-        return job.model_copy(update={"maximise": None})
-
     def _forecast(self, job: Job, target: Target) -> Forecast | NoForecast:
         device = "cuda" if target.is_gpu else "cpu"
         job = job.having(device=device, gpu=target.name) if target.is_gpu else job.on_cpu()
         if job.trial.trust_remote_code:
             job = job.model_copy(update={"source": self._resolver.fetch(job.having(weights="random")).source})
         try:
-            job = self.settled(job)
+            if job.maximise:
+                job = maximised(self.estimator, job, target, job.maximise, anatomy_of(job).max_seq_len)
             share = self._real_share(job)
             estimate = self.estimator.estimate(job, target, share)
         except Untraceable as error:

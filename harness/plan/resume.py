@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from harness.store.row import Environment, Row
 from harness.trial.job import Job
-from harness.trial.settings import Trial
+from harness.trial.settings import SMALLEST, Dimension, Trial
 
 
 def question(job: Job) -> tuple[object, ...]:
@@ -28,11 +28,20 @@ def distinct(jobs: Iterable[Job]) -> list[Job]:
 class Ledger:
     def __init__(self, rows: Iterable[Row]) -> None:
         self._rows: dict[object, list[Row]] = defaultdict(list)
+        self._sizes: dict[Dimension, set[int]] = {dimension: set() for dimension in SMALLEST}
         for row in rows:
             self.add(row)
 
     def add(self, row: Row) -> None:
-        self._rows[_question(row.trial_id, row.trial), row.environment.kind].append(row)
+        if row.origin == "harness":
+            self._rows[_question(row.trial_id, row.trial), row.environment.kind].append(row)
+            for dimension, sizes in self._sizes.items():
+                sizes.add(getattr(row.trial, dimension))
+
+    def answers_along(self, job: Job, dimension: Dimension, environments: list[Environment]) -> list[Row]:
+        """The answers to `job` at every value of one setting."""
+        jobs = (job.having(**{dimension: size}) for size in sorted(self._sizes[dimension]))
+        return [row for sized in jobs for row in self.answers(sized, environments)]
 
     def skipped(self, job: Job, environment: Environment) -> Row | None:
         return next((row for row in self._rows[question(job), environment.kind] if row.status == "skipped"), None)

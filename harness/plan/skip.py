@@ -20,12 +20,17 @@ def hopeless(job: Job, target: Target) -> str | None:
     """Why `job` cannot fit, if that is certain from its weights or from a trace that is at hand."""
     trial, traced = job.trial, cached_footprint(job, target)
     each = 0.5 if trial.method == "qlora" else 4 if trial.precision == "fp32" else 2
-    need = traced.allocated if traced else anatomy_of(job).parameters * each / (trial.gpus if trial.is_sharded else 1)
-    if need <= FAR * target.capacity_bytes:
+    need = (
+        traced.allocated
+        if traced and not trial.opaque_kernels
+        else anatomy_of(job).parameters * each / (trial.gpus if trial.is_sharded else 1)
+    )
+    capacity = min(target.capacity_bytes, target.limit_bytes(trial))
+    if need <= FAR * capacity:
         return None
     return (
-        f"it needs at least {need / 2**30:.0f} GiB by estimate, and {target.name} has "
-        f"{target.capacity_bytes / 2**30:.0f} GiB; skip_hopeless=false runs it anyway"
+        f"it needs at least {need / 2**30:.3g} GiB by estimate, and {target.name} has "
+        f"{capacity / 2**30:.3g} GiB; skip_hopeless=false runs it anyway"
     )
 
 
@@ -36,7 +41,7 @@ def tracing_ahead(pairs: list[tuple[Job, Target]]) -> Iterator[None]:
 
     def work() -> None:
         for job, target in pairs[1:]:
-            if target.is_gpu and not cancel.is_set():
+            if target.is_gpu and not job.maximise and not cancel.is_set():
                 with contextlib.suppress(Untraceable, BadInput):
                     footprint(job, target, cancel)
 

@@ -45,6 +45,11 @@ class Environment(Record):
     power_limit_w: float | None = None
     peak_flops_per_s: float | None = None
 
+    def running(self, trial: Trial, cpu_threads: int) -> Self:
+        """The card's peak rate holds only for 16 bits."""
+        peak = None if trial.compute == "fp32" else self.peak_flops_per_s
+        return self.model_copy(update={"cpu_threads": cpu_threads, "peak_flops_per_s": peak})
+
     @property
     def kind(self) -> tuple[object, ...]:
         """Rows answer for one another only where this is equal."""
@@ -86,6 +91,8 @@ class Row(Record):
     id: str = Field(default_factory=lambda: uuid.uuid4().hex[:12])
     created: AwareDatetime = Field(default_factory=lambda: datetime.now(UTC))
     sweep_id: str | None = None
+    origin: Literal["harness", "user_job"] = "harness"
+    unlike_workload: list[str] = []  # What a user's job does that `trial` cannot say.
     status: Status
     trial_id: str
     trial: Trial
@@ -98,6 +105,7 @@ class Row(Record):
     missing: dict[str, str] = {}  # Why a figure is null.
 
     load_s: float | None = None
+    compile_s: float | None = None
     wall_s: float | None = None
     warmup_s: list[float] = []
     step_s: list[Seconds] = []

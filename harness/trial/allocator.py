@@ -1,9 +1,25 @@
-"""The user's own settings for the CUDA allocator."""
+"""The CUDA allocator's surroundings: the user's settings for it, and how much of a card is left to it."""
 
 import os
 import re
 
+MIB = 2**20
+CONTEXT_BYTES = 640 * MIB  # The middle of the 0.5 to 0.75 GiB that contexts are seen to take. Rows correct it.
+NCCL_BYTES = 768 * MIB  # Its buffers and kernels, with several cards. Assumed, until rows correct it.
 _EXPANDABLE = "expandable_segments:"
+
+
+def usable_bytes(total: float) -> int:
+    """Less the driver's reserve: CUDA sees 79.15 GiB of an 80 GiB A100, and smaller cards lose less."""
+    return round(total - min(870 * MIB, total / 50))
+
+
+def outside_allocator_bytes(*, several: bool) -> int:
+    return CONTEXT_BYTES + NCCL_BYTES * several
+
+
+def allocator_room_bytes(usable: int, *, several: bool) -> int:
+    return usable - outside_allocator_bytes(several=several)
 
 
 def expandable_by_default() -> bool:

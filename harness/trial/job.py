@@ -45,7 +45,7 @@ class Job(BaseModel, frozen=True):
 
     def on_cpu(self) -> Self:
         """Without the settings that mean something only on a card."""
-        return self.having(device="cpu", gpu=None, expandable_segments=False)
+        return self.having(device="cpu", gpu=None, expandable_segments=False, checkpoint_offload=False, liger=False)
 
 
 class Resolver:

@@ -13,6 +13,8 @@ Dimension = Literal["seq_len", "batch_size"]  # The settings that may be `max`.
 SMALLEST: dict[Dimension, int] = {"seq_len": 2, "batch_size": 1}
 MAX_BATCH_TOKENS = 2**24
 MAX_BATCH_SIZE = 2**16
+# Names, and where and for how long a trial runs. The model and the data enter an identity by their content.
+_OUTSIDE_THE_STEP = {"model", "trust_remote_code", "recipe", "data", "tokenizer", "device", "gpu", "steps", "stop"}
 
 
 def _not_a_switch(value: object) -> object:
@@ -33,6 +35,7 @@ class Lora(Settings):
     alpha: float = Field(32, gt=0, description="scale of the adapters")
     dropout: float = Field(0.0, ge=0, lt=1, description="dropout on the adapters' input")
     dora: bool = Field(False, description="weight-decomposed LoRA")
+    bf16: bool = Field(False, description="keep the adapters in bf16, where the job computes in it")
     targets: tuple[str, ...] | Literal["all-linear"] = Field("all-linear", description="or a list: [q_proj,v_proj]")
 
     @field_validator("targets", mode="before")
@@ -79,6 +82,11 @@ class Trial(Settings):
     precision: Precision = "bf16"
     autocast: Literal["auto", "bf16", "fp16", "none"] = "auto"
     checkpointing: bool = Field(True, description="recompute each layer's activations in the backward pass")
+    checkpoint_every: Whole = Field(1, ge=1, description="checkpoint only every n-th layer")
+    checkpoint_offload: bool = Field(False, description="keep the checkpoints in the host's memory")
+    loss: Literal["stock", "chunked"] = "stock"
+    compile: bool = Field(False, description="torch.compile each decoder layer")
+    liger: bool = Field(False, description="Liger's fused kernels, its loss among them")
     attention: Literal["sdpa", "flash_attention_2", "flash_attention_3", "eager"] = "sdpa"
     optimizer: Literal["adamw", "adamw_foreach", "adamw_8bit", "paged_adamw_8bit"] = "adamw"
     expandable_segments: bool = Field(False, description="the CUDA allocator's mode of that name")
@@ -88,6 +96,7 @@ class Trial(Settings):
     tokenizer: str = Field("auto", min_length=1, description="the model's own; or a Hub id, a folder, or bytes")
     device: Literal["cuda", "cpu", "auto"] = "cuda"
     gpu: str | None = Field(None, description="the card to estimate for; unset, this machine's, or else h100-80gb")
+    memory_limit_gib: float | None = Field(None, gt=0, description="stand in for a card of this size")
     gpus: Whole = Field(1, ge=1, le=64, description="cards for one trial, within one node; on a CPU, processes")
     strategy: Literal["ddp", "zero2", "fsdp"] = "ddp"
     steps: Whole | None = Field(None, ge=1, le=100_000, description="measured steps; unset, until the rate is steady")
@@ -111,6 +120,11 @@ class Trial(Settings):
     @property
     def is_sharded(self) -> bool:
         return self.gpus > 1 and self.strategy != "ddp"
+
+    @property
+    def opaque_kernels(self) -> list[str]:
+        """The settings whose work a trace cannot follow."""
+        return [name for name in ("compile", "liger") if getattr(self, name)]
 
     def beyond(self, capability: float) -> str | None:
         """What a card of this compute capability cannot do for the trial, and what to use instead."""
@@ -138,26 +152,23 @@ class Trial(Settings):
             )
         return self
 
+    @property
+    def idle(self) -> set[str]:
+        """The settings that others leave without effect."""
+        cases = [
+            (self.method == "full", "lora"),
+            (self.method != "qlora", "qlora"),
+            (self.data == "synthetic", "packing tokenizer"),
+            (not self.checkpointing, "checkpoint_every checkpoint_offload"),
+            (self.liger, "loss"),
+            (self.gpus == 1, "strategy"),
+        ]
+        return {name for applies, names in cases if applies for name in names.split()}
+
     def affecting_step(self) -> dict[str, Any]:
         """The settings that change the work done, where they differ from the defaults."""
-        idle = {
-            "model",
-            "trust_remote_code",
-            "recipe",
-            "data",
-            "tokenizer",
-            "device",
-            "gpu",
-            "steps",
-            "stop",
-            "autocast",
-        }
-        idle |= {"full": {"lora", "qlora"}, "lora": {"qlora"}, "qlora": set()}[self.method]
-        if self.data == "synthetic":
-            idle.add("packing")
-        if self.gpus == 1:
-            idle.add("strategy")
-        return self.model_dump(mode="json", exclude=idle, exclude_defaults=True) | {"autocast": self.autocast_to}
+        settings = self.model_dump(mode="json", exclude=self.idle | _OUTSIDE_THE_STEP, exclude_defaults=True)
+        return settings | {"autocast": self.autocast_to}
 
 
 def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:

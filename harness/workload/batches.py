@@ -33,10 +33,25 @@ class Tokens:
     def of(cls, batches: list[Batch]) -> Self:
         """Counted from the mask, because the pad id may be a real token's too. No first token is predicted."""
         return cls(
-            lengths=[length for batch in batches for length in batch["attention_mask"].sum(1).tolist()],
+            lengths=[length for batch in batches for length in _lengths(batch)],
             padded=sum(batch["input_ids"].numel() for batch in batches),
-            loss=sum(int((batch["labels"][:, 1:] != IGNORED).sum()) for batch in batches),
+            loss=sum(
+                int(np.count_nonzero(batch["labels"].numpy()[:, 1:] != IGNORED))
+                for batch in batches
+                if "labels" in batch
+            ),
         )
+
+
+def _lengths(batch: Batch) -> list[int]:
+    """A user's batch may have no mask, and then restarts its positions where it joins sequences."""
+    rows, length = batch["input_ids"].shape
+    if "attention_mask" in batch:
+        return list(np.count_nonzero(batch["attention_mask"].numpy(), axis=1).tolist())
+    if "position_ids" not in batch:
+        return [length] * rows
+    starts = np.flatnonzero(np.diff(batch["position_ids"].numpy().ravel()) != 1) + 1
+    return list(np.diff(starts, prepend=0, append=rows * length).tolist())
 
 
 def batches(job: Job, vocab_size: int) -> Iterator[Batch]:

@@ -9,8 +9,10 @@ from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.quantizers import AutoHfQuantizer
 
+from harness.errors import BadInput
 from harness.trial.job import Job
 from harness.trial.settings import Trial
+from harness.workload.loss import chunk_loss
 
 Model = Any  # A transformers or PEFT model, which forwards attributes in ways that no type describes.
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -104,7 +106,13 @@ def adapt(model: Model, trial: Trial) -> Model:
     if trial.checkpointing:
         # Renamed within transformers 5.
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-        enable({"use_reentrant": False})
+        enable({"use_reentrant": False}, every_n_layers=trial.checkpoint_every, offload=trial.checkpoint_offload)
+    if trial.liger:
+        _apply_liger(model)
+    elif trial.loss == "chunked":
+        chunk_loss(model)
+    for layer in layers_of(model) if trial.compile else ():
+        layer.compile()
     if trial.method != "full":
         lora = trial.lora
         config = LoraConfig(
@@ -116,7 +124,26 @@ def adapt(model: Model, trial: Trial) -> Model:
             target_modules=lora.targets if isinstance(lora.targets, str) else list(lora.targets),
         )
         model = get_peft_model(model, config)
+        for parameter in model.parameters() if lora.bf16 and trial.compute == "bf16" else ():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.to(torch.bfloat16)
     return model.train()  # In eval mode, where loading ends, checkpointing is silently off.
+
+
+def layers_of(model: Model) -> list[Any]:
+    """The decoder layers."""
+    return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+
+
+def _apply_liger(model: Model) -> None:
+    """As Trainer's use_liger_kernel does, which passes over an unknown architecture in silence."""
+    from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN, _apply_liger_kernel_to_instance
+
+    if model.config.model_type not in MODEL_TYPE_TO_APPLY_LIGER_FN:
+        raise BadInput(
+            f"liger=true: Liger has no kernels for {model.config.model_type}. Use loss=chunked compile=true."
+        )
+    _apply_liger_kernel_to_instance(model=model)
 
 
 def is_quantised(module: Any) -> bool:
@@ -129,6 +156,8 @@ def _nf4(trial: Trial) -> Any:
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=DTYPES[trial.compute],
-        # FSDP gathers only floats, and must have no reason to cast these.
-        bnb_4bit_quant_storage=DTYPES[trial.compute] if trial.is_sharded else torch.uint8,
+        # FSDP before torch 2.13 shards only floats. On a card it then alters the few packed values that look like NaN.
+        bnb_4bit_quant_storage=DTYPES[trial.compute]
+        if trial.is_sharded and torch.__version__ < "2.13"
+        else torch.uint8,
     )

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers.initialization import guard_torch_init_functions
 
 from harness.trial.job import Job
-from harness.workload.model import DTYPES, Filler, Model, adapt, from_pretrained, is_quantised, skeleton
+from harness.workload.model import DTYPES, Filler, Model, adapt, from_pretrained, is_quantised, layers_of, skeleton
 
 
 def build_sharded(job: Job, device: torch.device) -> Model:
@@ -41,11 +41,6 @@ def build_sharded(job: Job, device: torch.device) -> Model:
         # The embeddings and the head stay gathered in any case, since the backward pass starts with them.
         fully_shard(unit, reshard_after_forward=trial.strategy == "fsdp" and unit is not model, **options)
     return model
-
-
-def layers_of(base: Model) -> list[Any]:
-    """The decoder layers."""
-    return [module for module in base.modules() if type(module).__name__ in (base._no_split_modules or ())]
 
 
 def _from_first_rank(job: Job, base: Model, device: torch.device) -> Any:

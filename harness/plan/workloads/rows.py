@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -88,7 +89,8 @@ def _value(key: str, column: str, text: str, presets: Presets, decimal_commas: b
         return "FA2"
     if choices := choices_of(field):
         return next((choice for choice in choices if folded(choice) == _DTYPES.get(word, word)), _literal(text))
-    names = {"model": presets.models, "gpu": presets.cards, "recipe": presets.recipes}.get(key, (field.default,))
+    tables: dict[str, Container[str]] = {"model": presets.models, "gpu": presets.cards, "recipe": presets.recipes}
+    names = tables.get(key, (field.default,))
     spelt = re.sub(r"\s+", "-", text.lower())
     return spelt if spelt in names and text not in names else _literal(text)
 

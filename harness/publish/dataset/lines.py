@@ -80,10 +80,7 @@ def _common(measurement: Measurement, presets: Presets) -> Cells:
 def _public_settings(row: Row, presets: Presets) -> dict[str, Any]:
     """Without those that had no effect."""
     trial = row.trial
-    idle = {"full": {"lora", "qlora"}, "lora": {"qlora"}, "qlora": set()}[trial.method]
-    idle |= {"strategy"} if trial.gpus == 1 else set()
-    idle |= {"packing", "tokenizer"} if trial.data == "synthetic" else set()
-    settings = flatten(trial.model_dump(exclude=idle))
+    settings = flatten(trial.model_dump(exclude=trial.idle))
     if not presets.model(trial.model) and not _came_from_the_hub(trial.model):
         settings["model"] = f"local-{digest(row.architecture)[:8]}"
     if trial.data != "synthetic":

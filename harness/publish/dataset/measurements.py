@@ -36,6 +36,8 @@ def sort_out(rows: Iterable[Row]) -> tuple[list[Measurement], list[Measurement],
 def _why_not(row: Row) -> str | None:
     if row.trial.device == "cpu" or row.environment.device.startswith("CPU"):
         return "on a CPU"
+    if row.origin == "user_job":
+        return "from a user's own job"
     if row.status not in ("ok", "oom"):
         return f"with status {row.status}"
     if row.spoiled("memory"):

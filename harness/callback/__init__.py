@@ -1,0 +1,1 @@
+"""The harness's meters inside a user's Trainer."""
