@@ -1,0 +1,1 @@
+"""Tokens/s from the logs of other trainers."""
