@@ -9,7 +9,7 @@ DATASET_OUT ?= dist/dataset
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(firstword $(shell echo '$(TORCH_INDEX)' | cksum))
 
-.PHONY: run install test test-floor lint gpu-check refresh
+.PHONY: bench bench-gpu run install test test-floor lint gpu-check refresh
 
 run: install
 	$(BIN)/python -m harness +sweep=smoke $(ARGS)
@@ -41,6 +41,13 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+bench: install
+	$(BIN)/python -m benchmarks
+
+# make bench-gpu NAME=recipes; without a name it lists them.
+bench-gpu: install
+	$(BIN)/python -m benchmarks.gpu $(NAME) $(ARGS)
 
 gpu-check: install
 	$(BIN)/python -m harness gpu-check $(ARGS)

@@ -15,7 +15,7 @@ from harness.secrets import redact
 from harness.store.folder import read_rows
 
 LIMIT_S = 460  # With the archive, under eight minutes.
-TESTS_S = 150
+TESTS_S = 170
 VALIDATE_S = 60
 
 

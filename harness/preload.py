@@ -8,7 +8,8 @@ from harness.process import WORKER_ENVIRONMENT
 os.environ.update(WORKER_ENVIRONMENT)
 
 import torch
-import transformers.models.llama.modeling_llama  # noqa: F401  With it, most of what any model imports.
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from transformers.models.llama import modeling_llama  # noqa: F401  With it, most of what any model imports.
 
 import harness.estimate.tracing
 import harness.launch.ranks
@@ -16,5 +17,8 @@ import harness.workload.anatomy  # noqa: F401
 
 if not torch.backends.cuda.is_built():
     import bitsandbytes  # noqa: F401
+
+# PEFT asks for this table, and building it takes longer than the rest of a tiny model.
+get_checkpoint_conversion_mapping("llama")
 
 gc.freeze()  # Or each worker's collector would walk, and so copy, every page of the imports.

@@ -1,7 +1,9 @@
 """MeasureCallback inside real Trainers, whose steps take a known time."""
 
+import copy
 import json
 import os
+import pickle
 import subprocess
 import sys
 import time
@@ -117,6 +119,25 @@ def test_reporters_get_the_figures_and_no_loss_changes(tmp_path):
     assert all(logs["tokens_per_s"] > 0 for logs in seen[:3])
     assert logged_losses(measured) == logged_losses(plain)
     assert not measured.model._forward_pre_hooks
+
+
+def test_the_model_can_still_be_copied_and_saved(tmp_path):
+    class Copying(transformers.TrainerCallback):
+        def on_substep_end(self, *_, model, **__):
+            copy.deepcopy(model)(input_ids=torch.ones(1, 99, dtype=torch.long))
+            pickle.dumps(model._forward_pre_hooks)
+
+    trainer = trainer_of(tmp_path, Copying(), MeasureCallback(), gradient_accumulation_steps=2, max_steps=2)
+    trainer.train()
+    assert [entry["tokens_per_s"] * entry["step_s"] for entry in entries(trainer)] == pytest.approx([4 * REAL])
+
+
+def test_a_replaced_forward_is_not_the_workload(tmp_path):
+    model = build(job_of(method="full"))
+    stock = model.model.norm.forward
+    model.model.norm.forward = lambda hidden: stock(hidden)
+    trainer_of(tmp_path, MeasureCallback(tmp_path / "rows"), model=model).train()
+    assert read_rows(tmp_path / "rows")[0].unlike_workload == ["the model runs code from tests"]
 
 
 def test_a_failure_warns_once_and_training_goes_on(tmp_path, monkeypatch):

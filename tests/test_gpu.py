@@ -6,11 +6,14 @@ import time
 import pytest
 import torch
 
+from harness import MeasureCallback
 from harness.estimate.allocator import Allocator
 from harness.measure.clock import Clock
 from harness.process import ask
+from harness.store.folder import read_rows
 from tests.helpers import job_of
 from tests.test_allocator import perform
+from tests.test_recipes import assert_as_stock
 from tests.test_workload import build, logged_losses, train_ours, trainer_for
 
 pytestmark = pytest.mark.gpu
@@ -80,6 +83,12 @@ def test_the_allocator_model_is_the_real_one(expandable):
     assert (model.peak_allocated, model.peak_reserved) == pytest.approx(real, rel=0.02)
 
 
+def test_a_memory_limit_is_kept(cli):
+    fitting, too_large = cli(*SMALL, "memory_limit_gib=6", "batch_size=1,8", "steps=3").json
+    assert (fitting["status"], too_large["status"]) == ("ok", "oom")
+    assert fitting["peak_device_bytes"] < 6 * 2**30
+
+
 def test_the_clock_agrees_with_the_wall():
     matrix, clock = torch.randn(8192, 8192, device=CUDA), Clock(CUDA)
     (matrix @ matrix).sum().item()
@@ -106,3 +115,21 @@ def test_the_step_is_trainers_on_a_card(method, tmp_path):
     losses, ours = peak_of(lambda: train_ours(job, model, 4, CUDA))
     assert ours == pytest.approx(peak_of(trainer.train)[1], rel=0.01)
     assert losses == pytest.approx(logged_losses(trainer), rel=1e-3)
+
+
+def test_the_callback_on_a_card(tmp_path):
+    job = job_of(device="cuda", precision="bf16", seq_len=2048, batch_size=8)
+    trainer = trainer_for(job, build(job, CUDA), 6, tmp_path, CUDA)
+    trainer.add_callback(MeasureCallback(tmp_path / "rows"))
+    trainer.train()
+    (row,) = read_rows(tmp_path / "rows")
+    assert (set(row.step_tokens), row.unlike_workload) == ({8 * 2048}, [])
+    assert row.peak_allocated_bytes == torch.cuda.max_memory_allocated()
+
+
+@pytest.mark.parametrize("tuning", ["checkpoint_offload", "liger"])
+def test_tunings_that_need_a_card(tuning):
+    """Last, because Liger patches transformers for good."""
+    if tuning == "liger":
+        pytest.importorskip("liger_kernel")
+    assert_as_stock({"device": "cuda", "precision": "bf16"}, {tuning: True}, CUDA)

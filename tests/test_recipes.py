@@ -1,5 +1,6 @@
 """Each tuning must leave the loss and the gradients as they were."""
 
+import functools
 import math
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from harness.estimate.footprint import footprint
 from harness.plan.limit import Bracket
 from harness.plan.sweep import expand
+from harness.process import ask
 from harness.store.folder import read_rows
 from harness.workload.batches import Tokens
 from harness.workload.step import Training
@@ -82,6 +84,17 @@ def test_tunings_work_on_sharded_ranks(cli):
 def test_compile_time_is_recorded_apart(cli):
     (row,) = cli(*TINY, "recipe=fast", "--json").json
     assert 10 * max(row["step_s"]) < row["compile_s"] < sum(row["warmup_s"])
+
+
+def graphs_compiled(job):
+    torch.compile = functools.partial(torch.compile, backend="eager")
+    loss_and_gradient(job)
+    return torch._dynamo.utils.counters["stats"]["calls_captured"]
+
+
+@pytest.mark.parametrize("method", ["lora", "qlora"])
+def test_checkpointed_layers_are_really_compiled(method):
+    assert ask("tests.test_recipes:graphs_compiled", job_of(compile=True, method=method)) > 50
 
 
 def test_a_setting_overrules_its_recipe():

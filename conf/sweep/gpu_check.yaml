@@ -13,6 +13,7 @@ trials:
   - {model: llama3.1-8b, method: lora, seq_len: 32768, batch_size: 4, checkpointing: false}  # Out of memory on any card.
   - {model: llama3.2-1b, method: lora, seq_len: 2048, batch_size: 4}
   - {model: llama2-7b, method: lora, seq_len: 16384}
+  - {model: llama3.1-8b, method: lora, seq_len: 16384, recipe: lean}
   - {model: qwen2.5-7b, method: qlora, qlora.upcast: false, seq_len: 2048, batch_size: 2}
   - {model: llama3.2-1b, method: full, seq_len: 2048, batch_size: 2}
   - {model: mistral-7b, method: lora, seq_len: 8192}

@@ -1,5 +1,6 @@
 """Reads a user's job from its Trainer, as the settings of a trial and a list of what those cannot say."""
 
+import inspect
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -100,8 +101,14 @@ def _unlike_trainer(trainer: Any, shapes: set[tuple[int, ...]]) -> Iterator[str]
 def _unlike_model(model: Model, base: Model, adapter: Any, trial: Trial) -> Iterator[str]:
     if base.config._attn_implementation != trial.attention:
         yield f"attention is {base.config._attn_implementation}"
-    if not type(base).__module__.startswith("transformers.") or ("forward" in vars(base) and base is not model):
-        yield "the model has code of its own"
+    forwards = {
+        getattr(inspect.unwrap(module.forward), "__module__", "elsewhere").partition(".")[0]
+        for module in base.modules()
+    }
+    if foreign := forwards - {"torch", "transformers", "peft", "bitsandbytes"}:
+        yield f"the model runs code from {', '.join(sorted(foreign))}"
+    if any(module._compiled_call_impl or hasattr(module, "_orig_mod") for module in model.modules()):
+        yield "parts of the model are compiled"
     for checkpoint in {getattr(layer, "_gradient_checkpointing_func", None) for layer in layers_of(base)} - {None}:
         plain = getattr(checkpoint, "func", None) is torch.utils.checkpoint.checkpoint
         if not plain or getattr(checkpoint, "keywords", {}) != {"use_reentrant": False}:

@@ -65,14 +65,14 @@ class MeasureCallback(TrainerCallback):  # type: ignore[misc]
         self._safely(lambda session: session.collect(wait=False))
         self._steps += 1
         if control.should_log or control.should_training_stop:
-            self._with_all_ranks(args, Session.window, self._metrics.offer)
+            self._prepare_log(args)
         if self._steps == ROW_STEPS:
             self._record(args)
         self._between_steps()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if control.should_log:
-            self._with_all_ranks(args, Session.window, self._metrics.offer)
+            self._prepare_log(args)
 
     def on_train_end(self, args: Any, *_: Any, **__: Any) -> None:
         if self._steps < ROW_STEPS:
@@ -81,19 +81,25 @@ class MeasureCallback(TrainerCallback):  # type: ignore[misc]
 
     def _record(self, args: Any) -> None:
         if folder := self._results_dir:
-            self._with_all_ranks(args, Session.recorded, lambda row: args.process_index or write_row(folder, row))
+            first = max(self._from_all_ranks(args, Session.warmup_steps), default=0)
+            rows = self._from_all_ranks(args, lambda session: session.recorded(first))
+            if rows and args.process_index == 0:
+                self._safely(lambda _: write_row(folder, merged(rows)))
 
-    def _with_all_ranks(self, args: Any, own: Callable[[Session], Row | None], use: Callable[[Row], object]) -> None:
-        """A rank that has given up still takes part, or the others would wait for it."""
-        rows: list[Any] = [self._safely(own)] * args.world_size
+    def _prepare_log(self, args: Any) -> None:
+        if rows := self._from_all_ranks(args, Session.window):
+            self._safely(lambda _: self._metrics.offer(merged(rows)))
+
+    def _from_all_ranks(self, args: Any, own: Callable[[Session], Result | None]) -> list[Result]:
+        """Empty unless all have an answer. A rank that has given up still takes part, or the others would wait."""
+        answers: list[Any] = [self._safely(own)] + [None] * (args.world_size - 1)
         try:
             if args.world_size > 1:
-                dist.all_gather_object(rows, rows[0])
+                dist.all_gather_object(answers, answers[0])
         except Exception as error:
             if self._session:
                 self._give_up(error)
-        if all(row is not None for row in rows):
-            self._safely(lambda _: use(merged(rows) if len(rows) > 1 else rows[0]))
+        return answers if all(answer is not None for answer in answers) else []
 
     def _safely(self, action: Callable[[Session], Result]) -> Result | None:
         try:

@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,21 @@ import torch
 from harness.measure.clock import Clock, Lap
 from harness.workload.batches import Batch, Tokens
 from harness.workload.model import Model
+
+
+class _Hook:
+    """Stays out of torch.compile's graphs, and does nothing in a copy or a pickle of the model."""
+
+    def __init__(self, action: Callable[..., None] | None = None) -> None:
+        self._action = action
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, *arguments: Any) -> None:
+        if self._action:
+            self._action(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()
 
 
 class Meter:
@@ -19,8 +35,8 @@ class Meter:
         self._unread: deque[list[Batch]] = deque()
         self._thread = threading.current_thread()
         self._hooks = [
-            model.register_forward_pre_hook(self._before_forward, with_kwargs=True),
-            model.register_forward_hook(lambda *_: self.mark("backward")),
+            model.register_forward_pre_hook(_Hook(self._before_forward), with_kwargs=True),
+            model.register_forward_hook(_Hook(lambda *_: self.mark("backward"))),
         ]
 
     def close(self) -> None:

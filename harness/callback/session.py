@@ -23,6 +23,8 @@ Steps = list[tuple[Lap, Tokens]]
 
 class Session:
     def __init__(self, trainer: Any, *, recording: bool) -> None:
+        if max(trainer.get_tp_size(), trainer.get_cp_size(), trainer.get_sp_size()) > 1:
+            raise NotImplementedError("under tensor, context or sequence parallelism, ranks share their tokens")
         self._trainer, self._device = trainer, trainer.args.device
         self._since_log: Steps = []
         self._for_row: Steps | None = [] if recording else None
@@ -56,11 +58,13 @@ class Session:
         peaks = CudaGauge.allocator_peaks(self._device) if self._device.type == "cuda" else {}
         return self._row(self._first_look, steps, **peaks)
 
-    def recorded(self) -> Row | None:
-        """This rank's row of the steps so far, which ends the recording."""
+    def warmup_steps(self) -> int:
         self.collect(wait=True)
+        return warmup_steps([lap.total_s for lap, _ in self._for_row or []])
+
+    def recorded(self, first: int) -> Row | None:
+        """This rank's row of its steps from `first` on, which ends the recording."""
         steps, gauge = self._for_row or [], self._stop_recording()
-        first = warmup_steps([lap.total_s for lap, _ in steps])
         if not (measured := steps[first:]):
             return None
         job, unlike = describe(self._trainer, self.meter.shapes, padded=any(n.real < n.padded for _, n in steps))
@@ -85,7 +89,9 @@ class Session:
     def _row(self, job: Job, steps: Steps, **evidence: Any) -> Row:
         laps, tokens = zip(*steps, strict=True)
         flops = self._flops.per_token(length for count in tokens for length in count.lengths)
-        fields = step_fields(laps, tokens) | {"flops_per_token": flops or None}
+        # FSDP1 flattens weights, and leaves no matrices to count.
+        countable = self._flops.in_matrices and not getattr(self._trainer, "is_fsdp_enabled", False)
+        fields = step_fields(laps, tokens) | {"flops_per_token": flops if countable else None}
         return Row.of(job, self._environment, "ok", **fields, **evidence)
 
     def _stop_recording(self) -> CudaGauge | None:

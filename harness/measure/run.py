@@ -73,6 +73,8 @@ class Run:
         self.gauge.sample()
         self._record(first)
         if self.job.trial.compile:  # It lies within the warm-up steps.
+            if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
+                raise RuntimeError("compile=true compiled nothing of this model")
             self.evidence["compile_s"] = torch._dynamo.utils.calculate_time_spent()["total_wall_time"]
         if torch.equal(before, self._fingerprint()):
             self.flags.append(flags.NOT_LEARNING)

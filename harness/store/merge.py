@@ -11,6 +11,8 @@ _WORST = (
 
 def merged(rows: list[Row], link: str | None = None) -> Row:
     """Tokens and energy are summed; time and memory are the worst rank's."""
+    if len(rows) == 1:
+        return rows[0]
     slowest = max(rows, key=lambda row: sum(row.step_s))
     update: dict[str, object] = {"interconnect": link}
     for name in ("step_tokens", "step_padded_tokens", "step_loss_tokens"):

@@ -70,8 +70,8 @@ class Flops:
             # A multiply and an add for each weight: in the forward pass, for the input's gradient, and, unless the
             # weight is frozen, for its own gradient.
             passes = 3 if weight.requires_grad else 2
-            is_experts = weight.ndim == 3 and not isinstance(module, torch.nn.Conv1d)
-            used = getattr(config, "num_experts_per_tok", len(weight)) / len(weight) if is_experts else 1
+            is_experts = len(shape := _shape(weight)) == 3 and not isinstance(module, torch.nn.Conv1d)
+            used = getattr(config, "num_experts_per_tok", shape[0]) / shape[0] if is_experts else 1
             flops += 2 * passes * _size(module, weight) * used
         if not (heads := getattr(config, "num_attention_heads", None)):
             return cls(flops, 0, Counter())
@@ -104,7 +104,11 @@ def _windows(config: Any) -> list[int | None]:
 
 def _matrices(model: Model) -> Iterator[tuple[torch.nn.Module, torch.Tensor]]:
     """Weights that are multiplied. An embedding is looked up, but a head that is tied to it still counts."""
-    return ((m, weight) for m, weight in _weights(model) if weight.ndim > 1 and not isinstance(m, torch.nn.Embedding))
+    return (
+        (m, weight)
+        for m, weight in _weights(model)
+        if len(_shape(weight)) > 1 and not isinstance(m, torch.nn.Embedding)
+    )
 
 
 def _weights(model: Model) -> Iterator[tuple[torch.nn.Module, torch.Tensor]]:
@@ -118,7 +122,12 @@ def _quant_state(module: Any, weight: torch.Tensor) -> Any:
 def _size(module: torch.nn.Module, weight: torch.Tensor) -> int:
     """The number of weights, also where they are packed."""
     state = _quant_state(module, weight)
-    return math.prod(state.shape) if state else weight.numel()
+    return math.prod(state.shape) if state else math.prod(_shape(weight))
+
+
+def _shape(weight: torch.Tensor) -> torch.Size:
+    """In a user's job, DeepSpeed's ZeRO-3 empties a weight and keeps its shape beside it."""
+    return getattr(weight, "ds_shape", weight.shape)
 
 
 def _scales(state: Any) -> list[torch.Tensor]:

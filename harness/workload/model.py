@@ -1,6 +1,7 @@
 """Builds the model of a job as the transformers and PEFT docs do."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, cast
 
@@ -112,7 +113,7 @@ def adapt(model: Model, trial: Trial) -> Model:
     elif trial.loss == "chunked":
         chunk_loss(model)
     for layer in layers_of(model) if trial.compile else ():
-        layer.compile()
+        _compile(layer)
     if trial.method != "full":
         lora = trial.lora
         config = LoraConfig(
@@ -133,6 +134,20 @@ def adapt(model: Model, trial: Trial) -> Model:
 def layers_of(model: Model) -> list[Any]:
     """The decoder layers."""
     return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+
+
+def _compile(layer: Any) -> None:
+    """Inside the checkpoint: Dynamo gives up, in silence, on a layer that has transformers' checkpoint within it."""
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    if not getattr(layer, "gradient_checkpointing", False):
+        layer.compile()
+        return
+    checkpoint, compiled = layer._gradient_checkpointing_func, functools.cache(torch.compile)
+
+    def checkpoint_compiled(call: Any, *args: Any) -> Any:
+        return checkpoint(functools.partial(compiled(call.func), *call.args, **call.keywords), *args)
+
+    layer._gradient_checkpointing_func = checkpoint_compiled
 
 
 def _apply_liger(model: Model) -> None:

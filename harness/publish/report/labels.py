@@ -31,10 +31,9 @@ def _settings(trial: Trial) -> Labels:
     # "auto" and the dtype that it stands for are one job.
     automatic = trial.autocast_to == (None if trial.precision == "fp32" else trial.precision)
     settings["autocast"] = "auto" if automatic else trial.autocast
-    idle: tuple[str, ...] = {"full": ("lora.", "qlora."), "lora": ("qlora.",), "qlora": ()}[trial.method]
-    idle += ("strategy",) * (trial.gpus == 1) + ("packing",) * (trial.data == "synthetic")
+    idle = trial.idle
     return {
-        key: None if key.startswith(idle) else value if type(value) in (int, float) else spell(value)
+        key: None if key.partition(".")[0] in idle else value if type(value) in (int, float) else spell(value)
         for key, value in settings.items()
     }
 
