@@ -221,6 +221,36 @@ def test_a_summary_without_counts(logs):
     assert logs(samples, "--seq-len", 100).json["tokens_per_s"] == 300
 
 
+def test_data_parallel_is_one_process_on_all_gpus(logs):
+    lines = ["Training with DataParallel so batch size has been adjusted to: 8"]
+    answer = logs(lines + printed([summary(10.0, train_tokens_per_second=50.0)], 4), "--gpus", 4).json
+    assert (answer["tokens_per_s"], answer["tokens_per_s_per_gpu"]) == (50, 12.5)
+
+
+@pytest.mark.parametrize(
+    ("header", "history", "warned"),
+    [
+        ([], [], True),
+        ([], untimed(entries(5)), True),
+        ([], untimed(entries()), False),
+        (["Total optimization steps = 8"], [], False),
+    ],
+)
+def test_a_total_that_may_hide_a_resume_says_so(logs, header, history, warned):
+    lines = header + printed([*history, summary(10.0, num_input_tokens_seen=8000)], 4)
+    assert ("If it was resumed" in logs(lines, as_json=False).out) == warned
+
+
+def test_a_length_limit_does_not_outrank_trainers_count(logs):
+    end = summary(10.0, num_input_tokens_seen=8000)
+    assert logs(["max_seq_len=4096", *timer(), *printed([end], 4)]).json["tokens_per_s"] == 800
+
+
+def test_chat_gives_no_step_time_where_nothing_shows_the_cycle(logs):
+    assert logs(chat(fast=0.5, slow=0.5), "--gpus", 1, "--grad-accum", 2).json["mean_step_s"] == approx(1)
+    assert logs(chat(fast=0.5, slow=0.5)[1:], "--gpus", 1).json["mean_step_s"] is None
+
+
 def test_few_printed_digits_are_pointed_out(logs):
     assert "uncertain" in logs(printed(entries(step_s=7.0, startup_s=12000.0)), as_json=False).out
 
@@ -254,7 +284,10 @@ def test_the_working_is_shown(logs):
         (chat(), (), "Pass --gpus N"),
         (chat(), ("--gpus", 0), "--gpus 0 must be"),
         (chat()[:3], ("--gpus", 1, "--grad-accum", 4), "3 of the 4 micro-batches"),
+        (chat()[2:5] + chat()[2:3] * 4, ("--gpus", 1), "Pass --grad-accum N"),
         (timer(), (), "Pass --seq-len N"),
+        (['  "seq_length": 32768,', *timer()], (), "Pass --seq-len N"),
+        (["encoder_seq_length: 4096", "max_seq_length: 2048", *nemo()], (), "Pass --seq-len N"),
         (nemo(), (), "Pass --seq-len N"),
         (["seq_length: 512", "seq_length: 1024", *nemo()], (), "several values (512, 1024)"),
         (["global_step: 3 | train_step_timing in s: 2 "], ("--seq-len", 8), "Pass --global-batch-size N"),

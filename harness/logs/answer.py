@@ -69,6 +69,8 @@ def _formats(path: Path, facts: Facts) -> dict[str, Iterator[Stretch]]:
         entries.collect(piece, found)
         for table in (chat, timer, steps, found.logged, found.measured):
             table.check_size()
+    if found.logged.cells or len(facts.lines("length_limit")):
+        facts.forget("seq_len")  # Such a job pads each batch to its longest sample, so a stated length is a limit.
     chat_rows, timer_rows = chat.take(), timer.take()
     return {
         "MeasureCallback": callback.stretches(found.measured.take(), facts),

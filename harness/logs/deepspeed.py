@@ -57,10 +57,8 @@ def _chat_stretch(timer: Array, rows: Array, settings: Settings) -> Stretch:
     gpus = settings.need("gpus", "the speed of one GPU")
     # Both figures have two decimals, so the larger has more digits.
     seconds = np.where(rows["latency"] > rows["rate"], rows["latency"], batch / rows["rate"])
-    cycle = settings.get("grad_accum", _accumulation(timer))
-    if not cycle:
-        cycle = _period(seconds)
-        facts.note(f"The log states no accumulation, and its times show {cycle}. Pass --grad-accum N if that is wrong.")
+    shown = settings.get("grad_accum", _accumulation(timer)) or _period(seconds, facts)
+    cycle = shown or 1
     if len(rows) < cycle:
         raise BadInput(f"The log has {len(rows)} of the {cycle} micro-batches of one optimizer step. Pass more of it.")
     whole = len(rows) // cycle * cycle
@@ -74,7 +72,10 @@ def _chat_stretch(timer: Array, rows: Array, settings: Settings) -> Stretch:
         "an overflow skipped the optimizer": by_step(follows(rows, facts.lines("overflow"))) > 0,
     }
     stretch, used = add_up(lines, np.full(len(lines), cycle * batch * seq_len * gpus), by_step(seconds), faults)
-    stretch.gpus, stretch.steps = gpus, int(used.sum())
+    # Without whole cycles the lines may hold one optimizer step too many or too few.
+    if not shown and (len(rows) < 3 or np.ptp(seconds[1:]) > 0.01 * stretch.seconds):
+        settings.need("grad_accum", "too few micro-batches to even out their times")
+    stretch.gpus, stretch.steps = gpus, int(used.sum()) if shown else None
     stretch.lines_used *= cycle
     stretch.last_line = int(rows["line"][cycle - 1 :: cycle][used][-1])
     stretch.peak_allocated_bytes = peak(timer["peak_gib"], 2**30)
@@ -92,12 +93,16 @@ def _accumulation(timer: Array) -> int | None:
     return int(ratios.max()) if len(ratios) and ratios.max().is_integer() else None
 
 
-def _period(seconds: Array) -> int:
-    """How often a slow micro-batch recurs, the one with the optimizer step; 1 where none does."""
+def _period(seconds: Array, facts: Facts) -> int | None:
+    """How often a slow micro-batch recurs, the one with the optimizer step, if one does."""
     fast, slow = np.quantile(seconds[1:] if len(seconds) > 1 else seconds, [0.25, 0.99], method="lower")
     gaps = np.diff(np.flatnonzero(seconds > max(1.1 * fast, fast + (slow - fast) / 4)))
     usual = int(np.median(gaps)) if len(gaps) >= 2 else 1
-    return usual if len(gaps) and np.mean(gaps == usual) > 0.6 else 1
+    if usual == 1 or np.mean(gaps == usual) <= 0.6:
+        facts.note("The log shows no accumulation. Pass --grad-accum N for the step time.")
+        return None
+    facts.note(f"The log states no accumulation, and its times show {usual}. Pass --grad-accum N if that is wrong.")
+    return usual
 
 
 def timer_stretches(rows: Array, chat: Array, facts: Facts) -> Iterator[Stretch]:

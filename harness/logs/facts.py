@@ -27,8 +27,9 @@ _SETTINGS = [
     ("gpus", "dist_world_size=", _COUNT),
     ("gpus", "  world_size ..", r"\.* " + _COUNT),
     ("gpus", "processes registered. Starting with ", _COUNT),
-    ("seq_len", "max_seq_len", "[ =]" + _COUNT),  # As a key in quotes, it is a model's limit.
-    ("seq_len", "seq_length", r"(?<!min_seq_length)(?<!max_seq_length)" + _IS),
+    # As a key in a model's JSON config, either is the model's limit.
+    ("seq_len", "max_seq_len", "[ =]" + _COUNT),
+    ("seq_len", "seq_length", r'(?<!min_seq_length)(?<!max_seq_length)(?!")' + _IS),
     ("grad_accum", "gradient_accumulation_steps", _IS),
     ("grad_accum", "Gradient Accumulation steps = ", _COUNT),
     ("global_batch_size", "global_batch_size", _IS + r"(?! \|)"),  # NeMo's step lines are read with their own.
@@ -47,6 +48,8 @@ _EVENTS = [
     ("save", "Writing model shards", ""),
     ("overflow", "Skipping step. Attempted loss scale", ""),
     ("rlhf", "End-to-End => Latency", ""),
+    ("length_limit", "max_seq_length", _IS),
+    ("data_parallel", "Training with DataParallel", ""),
     ("padded", "include_num_input_tokens_seen=", "(?:True|all)"),
     ("unpadded", "include_num_input_tokens_seen=", "non_padding"),
 ]
@@ -75,6 +78,9 @@ class Facts:
 
     def lines(self, event: str) -> Array:
         return np.frombuffer(self._lines[event], np.int64)
+
+    def forget(self, name: str) -> None:
+        self._stated.pop(name, None)
 
     def note(self, text: str) -> None:
         self.notes[text] = None

@@ -168,19 +168,34 @@ def _whole_tokens(rows: Array, summaries: Array, settings: Settings) -> tuple[fl
             )
         left = total - resumed_at[-1][1]
         return seen * left / total, "seen", f"num_input_tokens_seen x {left:,} / {total:,} steps since the resume"
+    if not _shows_its_start(steps, settings):
+        settings.facts.note(
+            f"The log lacks the start of the run at line {last['line']:.0f}. "
+            "If it was resumed, its rate can be many times too high."
+        )
     if seen > 0:
         return seen, "seen", "num_input_tokens_seen"
     if last["rate"] > 0:  # transformers 4's include_tokens_per_second counts the batches of one process.
+        settings.facts.note("With max_steps set, Trainer takes every batch to be as long as the first for this figure.")
+        if len(settings.facts.lines("data_parallel")):
+            return last["rate"] * last["runtime"], "", "the tokens in train_tokens_per_second, of DataParallel's GPUs"
         gpus = gpu_count(settings) or settings.need("gpus", "train_tokens_per_second for one GPU")
         return last["rate"] * last["runtime"] * gpus, "", f"the tokens in train_tokens_per_second x {gpus} GPUs"
     rates = summaries["samples_per_s"][summaries["runtime"] == last["runtime"]]
     if not (len(rates) and rates[0] > 0):
         raise BadInput(f"Trainer's entries count no tokens. {_ADVICE}")
-    # Trainer pads each batch to its longest sample, so no length in its arguments is the one that it fed.
-    if not (seq_len := settings.facts.options.get("seq_len")):
+    if not (seq_len := settings.get("seq_len")):
         raise BadInput(f"The log shows {rates[0]:,.4g} samples/s, and no tokens. Pass --seq-len N, the mean length.")
     settings.facts.note(f"The log counts only samples. The rate is right if each was {seq_len:,} tokens long.")
     return rates[0] * last["runtime"] * seq_len, "", f"the samples in train_samples_per_second x {seq_len:,} tokens"
+
+
+def _shows_its_start(steps: Array, settings: Settings) -> bool:
+    """By the header, which would name a resume, or by a first entry no further in than the gaps between entries."""
+    if settings.facts.stated("max_steps", settings.after, settings.until):
+        return True
+    marks = steps["seen"] if (steps["seen"] > 0).all() else progress(steps)
+    return len(marks) > 1 and bool(marks[0] < 1.5 * np.diff(marks).max())
 
 
 def _looks_resumed(steps: Array, last: Array, settings: Settings) -> bool:
