@@ -49,6 +49,16 @@ def test_steady_repeats_show_a_change(rate, verdict):
     assert speed(runs(100, 100.5, 99.5), runs(rate)).verdict == verdict
 
 
+@pytest.mark.parametrize(
+    ("before", "rate", "status"), [((95, 105), 50, 1), ((99, 101), 85, 1), ((95, 105), 97, 0), ((95, 105), 200, 0)]
+)
+def test_too_few_runs_clear_nothing_and_a_far_drop_fails(compare, before, rate, status):
+    assert speed(runs(*before), runs(rate)).verdict == "unknown"
+    result = compare(runs(*before), runs(rate), "--fail-on-regression")
+    assert (result.status, "suspect" in result.out) == (status, bool(status))
+    assert "Measure again" in result.out
+
+
 def test_a_regression_names_the_environment_and_fails_only_on_request(compare):
     result = compare(runs(100, 101), runs(80, 81, environment=NEWER))
     assert result.status == 0
@@ -93,7 +103,9 @@ def test_cards_pair_with_each_other_and_settings_do_not():
     assert len(comparison.only_after) == 2
 
 
-@pytest.mark.parametrize(("status", "flags", "count"), [("oom", [], 1), ("error", [], 1), ("oom", [SHARED_CARD], 0)])
+@pytest.mark.parametrize(
+    ("status", "flags", "count"), [("oom", [], 1), ("error", [], 1), ("skipped", [], 1), ("oom", [SHARED_CARD], 0)]
+)
 def test_a_job_that_no_longer_runs_is_a_regression(status, flags, count):
     assert compare_rows(runs(100), [stand_in_row(status=status, flags=flags)]).regressions == count
 

@@ -25,7 +25,11 @@ def caveats(comparison: Comparison) -> list[str]:
     """What was judged on little, or not at all."""
     figures = [pair.figures.values() for pair in comparison.pairs]
     single = sum(any(change.noise_from in ("within_run", "assumed") for change in each) for each in figures)
-    spoiled, unknown = (sum(change.verdict == v for each in figures for change in each) for v in ("spoiled", "unknown"))
+    changes = [change for each in figures for change in each]
+    spoiled = sum(change.verdict == "spoiled" for change in changes)
+    unknown = sum(change.verdict == "unknown" and change.noise is None for change in changes)
+    noisy = sum(change.verdict == "unknown" and change.noise is not None for change in changes)
+    suspect = sum(change.suspect for change in changes)
     least = LEAST_NOISE["tokens_per_s"][1]
     notes = {
         f"* {single} pair(s) have no repeated runs to judge noise by. Speed is held to the scatter of steps within "
@@ -33,6 +37,8 @@ def caveats(comparison: Comparison) -> list[str]:
         "Measure with repeats=3.": single,
         f"{spoiled} figure(s) were not judged, since flags spoil every run on one side. `show` lists them.": spoiled,
         f"{unknown} figure(s) were not judged: one side lacks them, or has one run of under three steps.": unknown,
+        f"{noisy} figure(s) have too few or too scattered runs to judge. Measure again with repeats=3 or more.": noisy,
+        f"{suspect} of them worsened by far more than the spread between runs, and count as regressions.": suspect,
     }
     unpaired = {"A": comparison.only_before, "B": comparison.only_after}
     return [note for note, count in notes.items() if count] + [_only(*each) for each in unpaired.items() if each[1]]
@@ -77,4 +83,5 @@ def _judged(figure: Change) -> str:
         return figure.verdict
     if figure.noise is None:
         return f"{figure.change:+.1%} (noise unknown)"
-    return f"{figure.change:+.1%} {figure.verdict} (±{figure.noise:.1%}{'*' * (figure.noise_from != 'repeats')})"
+    verdict = f"{figure.verdict}, suspect" if figure.suspect else figure.verdict
+    return f"{figure.change:+.1%} {verdict} (±{figure.noise:.1%}{'*' * (figure.noise_from != 'repeats')})"

@@ -22,6 +22,8 @@ LEAST_NOISE = {
     "peak_allocated_bytes": (0.01, 0.01),
     "peak_device_bytes": (0.02, 0.05),
 }
+WIDEST_NOISE = 0.25  # A wider bound would hide changes that matter, so it clears none.
+FAR_BEYOND = 3  # Times the spread seen. Student's bound for one run against two is eleven times that spread.
 
 
 class Change(BaseModel, frozen=True):
@@ -32,6 +34,7 @@ class Change(BaseModel, frozen=True):
     noise: float | None = None  # The larger figure may exceed the smaller by this share.
     noise_from: Basis | None = None
     verdict: Verdict
+    suspect: bool = False  # Too few runs to prove it worse, but far beyond the spread between them.
 
 
 class Side(BaseModel, frozen=True):
@@ -50,8 +53,8 @@ class Pair(BaseModel, frozen=True):
     @computed_field
     @property
     def regression(self) -> bool:
-        broke = self.status[0] == "ok" and self.status[1] in ("oom", "error", "timeout")
-        return broke or any(figure.verdict == "worse" for figure in self.figures.values())
+        broke = self.status[0] == "ok" and self.status[1] in ("oom", "error", "timeout", "skipped")
+        return broke or any(figure.verdict == "worse" or figure.suspect for figure in self.figures.values())
 
 
 class Comparison(BaseModel, frozen=True):
@@ -145,9 +148,21 @@ def _change(before: Repeats, after: Repeats, name: str) -> Change | None:
     else:
         return Change(before=old, after=new, runs=runs, change=new / old - 1, verdict="unknown")
     improved = (new > old) == (name == "tokens_per_s")
-    verdict = "within noise" if max(new / old, old / new) - 1 <= noise else "better" if improved else "worse"
+    gap = max(new / old, old / new) - 1
+    far = basis == "repeats" and gap > max(math.expm1(FAR_BEYOND * max(max(s) - min(s) for s in logs)), without)
+    if gap > noise:
+        verdict = "better" if improved else "worse"
+    else:
+        verdict = "unknown" if far or noise > WIDEST_NOISE else "within noise"
     return Change(
-        before=old, after=new, runs=runs, change=new / old - 1, noise=noise, noise_from=basis, verdict=verdict
+        before=old,
+        after=new,
+        runs=runs,
+        change=new / old - 1,
+        noise=noise,
+        noise_from=basis,
+        verdict=verdict,
+        suspect=verdict == "unknown" and far and not improved,
     )
 
 
