@@ -1,4 +1,5 @@
 import csv
+import re
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,7 @@ tiny LoRA;5;confirmed;4;6;8;8;48;FP32;a paper;007
 
 def store(folder, status="ok", peak=30, environment=NO_PRESET, flags=(), failure=None, kernel=None, **settings):
     job = job_of(**{"device": "cuda"} | settings)
-    peaks = {"peak_device_bytes": peak and peak * GIB} if status == "ok" else {}
+    peaks = {"peak_device_bytes": peak and int(peak * GIB)} if status == "ok" else {}
     evidence = {"flags": list(flags), "failure": failure, "attention_kernel": kernel, **peaks}
     write_row(Path(folder), stand_in_row(job, status, environment, **evidence))
 
@@ -122,6 +123,78 @@ def test_nothing_private_is_published(cli, tmp_path):
     assert cli("export", "rows", "--out", "out").status == 0
     assert [name for name, content in contents("out").items() if b"alice" in content] == []
     assert len(contents("out")) == 5
+
+
+@pytest.mark.parametrize(("delimiter", "mark"), [(",", ","), (";", ","), (";", "."), ("\t", "."), ("\t", ",")])
+def test_an_export_saved_in_another_locale_reads_the_same(cli, delimiter, mark):
+    Path("table.csv").write_text(TABLE)
+    store("rows", peak=25.712)
+    store("other", seq_len=64)
+    cli("export", "rows", "--out", "first", "--dataset", "table.csv")
+    lines = lines_of("first/dataset.csv")
+    with Path("saved.csv").open("w", newline="") as file:
+        writer = csv.writer(file, delimiter=delimiter)
+        writer.writerow(lines[0])
+        writer.writerows(
+            [re.sub(r"^(-?\d+)\.(\d+)$", rf"\1{mark}\2", text) for text in each.values()] for each in lines
+        )
+    assert cli("export", "other", "--out", "second", "--dataset", "saved.csv").status == 0
+    assert [line["expected_peak_vram_gb"] for line in lines_of("second/dataset.csv")] == ["25.712", "5", "30"]
+
+
+@pytest.mark.parametrize("other", ["5", "5.5"])
+def test_a_size_that_may_be_thousands_is_refused(cli, other):
+    Path("table.csv").write_text(f'expected_peak_vram_gb,validation_status\n"25,712",confirmed\n{other},confirmed')
+    store("rows")
+    assert "25.712 or 25712" in cli("export", "rows", "--out", "out", "--dataset", "table.csv").err
+
+
+def test_a_description_confirms_only_its_own_job(cli):
+    others = ["LoRA GC off", "LoRA nf4", "full fine-tune (no LoRA)", "LoRA int8", "LoRA on 8 GPUs (fsdp)"]
+    table = "".join(f"tiny {words} fp32 ctx=32,9,estimated\n" for words in [*others, "LoRA"])
+    Path("table.csv").write_text(f"description,expected_peak_vram_gb,validation_status\n{table}")
+    store("rows")
+    out = cli("export", "rows", "--out", "out", "--dataset", "table.csv").out
+    assert [line["validation_status"] for line in lines_of("out/dataset.csv")] == ["estimated"] * 5 + ["confirmed"]
+    assert all(words in out for words in ("Assumed method=lora, read from", "Assumed checkpointing=true, since")), out
+
+
+def test_paths_in_a_table_are_not_published(cli):
+    Path("table.csv").write_text(
+        "description,model,data,tokenizer,expected_peak_vram_gb,validation_status\n"
+        "/home/alice/llama LoRA,/home/alice/llama,alice.jsonl,C:\\alice,2,estimated\n"
+        ",alice/llama,~/alice,../alice,2,confirmed\n"
+        ",Falcon 40B,n/a,meta-llama/Llama-2-7b-hf,2,confirmed\n"
+    )
+    store("rows")
+    assert "Hid what may be a local path" in cli("export", "rows", "--out", "first", "--dataset", "table.csv").out
+    assert [name for name, content in contents("first").items() if b"alice" in content] == []
+    kept = lines_of("first/dataset.csv")[2]
+    assert (kept["model"], kept["data"], kept["tokenizer"]) == ("Falcon 40B", "n/a", "meta-llama/Llama-2-7b-hf")
+    cli("export", "rows", "--out", "second", "--dataset", "first/dataset.csv")
+    assert contents("first") == contents("second")
+
+
+def test_out_of_memory_jobs_are_carried_over_until_they_run(cli):
+    for seq_len in (40, 41, 42):
+        store("rows", "oom", seq_len=seq_len)
+    store("rows", seq_len=40)
+    store("rows", seq_len=43)
+    store("rows", "oom", seq_len=43)
+    cli("export", "rows", "--out", "first")
+    assert [line["input_context_length"] for line in lines_of("first/out_of_memory.csv")] == ["41", "42", "43"]
+    store("other", seq_len=41)
+    store("other", "oom", seq_len=44)
+    assert "No longer out of memory" in cli("export", "other", "--out", "out", "--dataset", "first/dataset.csv").out
+    assert [line["input_context_length"] for line in lines_of("out/out_of_memory.csv")] == ["42", "44"]
+
+
+def test_a_card_without_a_preset_gets_the_measured_floor(cli):
+    peaks = {"peak_allocated_bytes": 20 * GIB, "peak_reserved_bytes": 29 * GIB, "peak_device_bytes": 30 * GIB}
+    write_row(Path("rows"), stand_in_row(job_of(device="cuda"), environment=NO_PRESET, **peaks))
+    cli("export", "rows", "--out", "out")
+    (line,) = lines_of("out/dataset.csv")
+    assert (line["least_capacity_gib"], line["harness_estimate_gib"]) == ("21", "")
 
 
 def test_files_of_others_are_never_overwritten(cli):

@@ -12,7 +12,7 @@ from harness.publish.report import estimates
 from harness.publish.report.content import content
 from harness.store.folder import write_row
 from harness.store.row import CardSamples, Failure
-from tests.helpers import PRESETS, job_of, stand_in_environment, stand_in_row
+from tests.helpers import PRESETS, job_of, model_folder, stand_in_environment, stand_in_row
 
 GIB = 2**30
 MARKUP = '</script><img src=x onerror="document.title=1"><b>{{ 7*7 }}</b> &amp;'
@@ -26,8 +26,8 @@ def row(seq_len=32, step_s=1.0, size=GIB, gpus=1, environment=UNKNOWN_CARD, **ev
     return stand_in_row(job_of(seq_len=seq_len, gpus=gpus), environment=environment, **steps | peaks | evidence)
 
 
-def ran_out(seq_len, message="out of memory", **evidence):
-    failure = Failure(phase="forward", message=message, memory="device")
+def ran_out(seq_len, phase="forward", **evidence):
+    failure = Failure(phase=phase, message="out of memory", memory="device")
     return stand_in_row(job_of(seq_len=seq_len), "oom", UNKNOWN_CARD, failure=failure, **evidence)
 
 
@@ -67,6 +67,21 @@ def test_idle_settings_do_not_vary_and_models_of_one_name_do():
     assert content([stand_in_row(job) for job in jobs], {}, PRESETS)["varying"] == ["method"]
     deeper = jobs[0].model_copy(update={"architecture": jobs[0].architecture | {"num_hidden_layers": 9}})
     assert content([stand_in_row(), stand_in_row(deeper)], {}, PRESETS)["varying"] == ["model"]
+
+
+def test_nothing_private_is_on_the_page(report, tmp_path):
+    (tmp_path / "alice_w").mkdir()
+    Path("alice_w/words.txt").write_text("some words")
+    job = job_of(model=model_folder(tmp_path / "alice_w", "llama"), data="alice_w/words.txt", tokenizer="bytes")
+    failures = {
+        "error": Failure(phase="load", message="/home/alice_w on alice_w-box"),
+        "oom": Failure(phase="forward", message="alice_w", requested_bytes=GIB),
+    }
+    page = report(*(stand_in_row(job, status, UNKNOWN_CARD, failure=each) for status, each in failures.items()))
+    assert "alice_w" not in page.read_text()
+    data = data_in(page)
+    assert data["points"][0]["labels"]["model"].startswith("local-")
+    assert [run["notes"] for run in data["runs"]] == [["error in load"], ["oom in forward: asked for 1.00 GiB"]]
 
 
 def test_an_estimate_that_cannot_be_made_is_tried_once_and_left_out(report, monkeypatch):

@@ -48,6 +48,40 @@ def test_the_reference_columns(trials_of, row, expected):
     assert (trial.model, trial.method, trial.seq_len, trial.checkpointing) == expected
 
 
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        *((words, {"checkpointing": False}) for words in ("GC off", "GC=false", "GC: no", "no gradient checkpointing")),
+        *((words, {"checkpointing": True}) for words in ("GC=true", "GC no FA2", "FA2=no GC", "no offload, GC")),
+        *((words, {"method": "qlora"}) for words in ("LoRA nf4", "4-bit LoRA", "Q-LoRA", "QDoRA")),
+        ("full fine-tune (no LoRA)", {"method": "full"}),
+        ("LoRA (no-GC)", {"method": "lora", "checkpointing": False}),
+        ("LoRA (not QLoRA)", {"method": "lora"}),
+        ("ctx=4 096 bs=2 100 steps", {"seq_len": 4096, "batch_size": 2}),
+        ("without GC on 8 GPUs (fsdp)", {"checkpointing": False, "gpus": 8, "strategy": "fsdp"}),
+        ("4x A100 GPUs, ZeRO-2", {"gpus": 4, "strategy": "zero2"}),
+        ("LoRA, paged AdamW 8-bit", {"method": "lora", "optimizer": "paged_adamw_8bit"}),
+    ],
+)
+def test_a_description_is_read(trials_of, words, expected):
+    (trial,) = trials_of(f'description\n"Llama 2 7B {words}"')
+    assert {key: getattr(trial, key) for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    "words", ["LoRA int8", "8-bit", "full or LoRA", "bf16 fp32", "no FA2 or GC", "GC=some", "two GPUs", "ZeRO-3"]
+)
+def test_an_unclear_description_is_refused_unless_columns_settle_it(trials_of, words):
+    with pytest.raises(BadInput, match=r"line 2: the description says .* unclear"):
+        trials_of(f"description\nLlama 2 7B {words}")
+    assert trials_of(f"description,method,precision,checkpointing,gpus,strategy\nLlama 2 7B {words},lora,bf16,1,1,ddp")
+
+
+@pytest.mark.parametrize(("dropout", "alpha"), [("0,05", 1.024), ("0.05", 1024)])
+def test_other_cells_settle_the_decimal_mark(trials_of, dropout, alpha):
+    assert trials_of(f'model,lora.dropout,lora.alpha\ntiny,"{dropout}","1,024"')[0].lora.alpha == alpha
+
+
 @pytest.mark.parametrize(("installed", "attention"), [({}, "sdpa"), ({"flash-attn": "2.8"}, "flash_attention_2")])
 def test_fa2_follows_what_is_installed(trials_of, monkeypatch, installed, attention):
     monkeypatch.setattr(rows, "library_versions", lambda: installed)
@@ -95,6 +129,8 @@ def test_any_text_gives_trials_or_a_message(trials_of, column, text):
     [
         ("model,seq_len\ntiny,64\n\ntiny,4,096", "line 4: it has 3 cell.*quotes"),
         ("model;seq_len\ntiny;2,000", "line 2: seq_len.*2 or 2000"),
+        ('model,lora.alpha\ntiny,"1,024"', "line 2: lora.alpha.*1.024 or 1024"),
+        ("model;lora.alpha\ntiny;0.5\ntiny;0,5\ntiny;1.024", "line 4: lora.alpha.*1.024 or 1024"),
         ("model,seq_len\ntiny,4.096", "line 2: .*not a whole number"),
         ('model,seq_len\ntiny,"64,128,x"', "line 2: .*not a whole number"),
         ('model,seq_len\ntiny,"64\ntiny,32', "line 2 is not CSV"),
@@ -109,6 +145,7 @@ def test_any_text_gives_trials_or_a_message(trials_of, column, text):
         (HEADER + "Llama 2 7B or Mistral 7B,7,64,8,bf16,true", "line 2: .*both"),
         (HEADER + "Llama 2 7B,7,64,8,int8,true", "line 2: precision=int8"),
         ("input_param_b,input_context_length\n7,64", "line 2: it names no model"),
+        ("description\ntiny global batch size 32", "line 2: .*batch_size unclear"),
         (HEADER, "no rows"),
         ("a,b\n1,2", "no header"),
         ("model\ntiny".encode("utf-16"), "UTF-8"),

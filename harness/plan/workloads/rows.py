@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from harness.cache import library_versions
 from harness.errors import BadInput
-from harness.plan.workloads.cells import number, readings_of, switch
+from harness.plan.workloads.cells import Mark, number, readings_of, switch
 from harness.plan.workloads.columns import REFERENCE
 from harness.plan.workloads.description import model_in, settings_in, size_of
 from harness.plan.workloads.sheet import Cells, folded
@@ -16,9 +16,20 @@ from harness.trial.parse import choices_of, fields_of
 from harness.trial.presets import Presets
 from harness.trial.settings import SMALLEST, Trial, spell
 
+
+@functools.cache
+def kind_of(setting: str) -> type:
+    """The type of a setting's cells."""
+    annotation = fields_of(Trial)[setting].annotation
+    inner = [annotation, *get_args(annotation)]
+    inner += [getattr(each, "__origin__", None) for each in inner]  # Unwraps Annotated.
+    return next((kind for kind in (bool, int, float) if kind in inner), str)
+
+
 SETTING_OF = {name: column.setting for name, column in REFERENCE.items() if column.setting}
 SETTING_OF |= {name: name for name in fields_of(Trial)}
-KNOWN_COLUMNS = [*REFERENCE, *fields_of(Trial)]
+KNOWN_COLUMNS = {name: column.kind for name, column in REFERENCE.items()}
+KNOWN_COLUMNS |= {name: kind_of(name) for name in fields_of(Trial)}
 _FOUR_BITS = ("nf4", "4bit")
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _SIZE_TOLERANCE = 0.15  # Names round: a "3B" has 3.2 billion parameters.
@@ -35,14 +46,14 @@ class Workload:
     says_fa2: bool  # Which either flash-attn or SDPA's fused kernels may run.
 
 
-def workload_of(cells: Cells, presets: Presets, *, decimal_commas: bool) -> Workload:
-    settings, assumed = _stated(cells, presets, decimal_commas), {}
+def workload_of(cells: Cells, presets: Presets, mark: Mark) -> Workload:
+    settings, assumed = _stated(cells, presets, mark), {}
     description = cells.get("description", "")
     if "model" not in settings and (model := model_in(description, presets)):
         _check_size(model, cells.get("input_param_b", ""))
         settings["model"], assumed["model"] = model, f"model={model}, read from the description"
-    for key, text in settings_in(description).items():
-        value = _value(key, f"the description's {key}", text, presets, decimal_commas)
+    for key, text in settings_in(description, stated=set(settings)).items():
+        value = _value(key, f"the description's {key}", text, presets, mark)
         if key not in settings:
             settings[key], assumed[key] = value, f"{key}={spell(value)}, read from the description"
         elif value not in (settings[key], "FA2"):
@@ -56,7 +67,7 @@ def workload_of(cells: Cells, presets: Presets, *, decimal_commas: bool) -> Work
     return Workload(settings, assumed, says_fa2)
 
 
-def _stated(cells: Cells, presets: Presets, decimal_commas: bool) -> dict[str, Any]:
+def _stated(cells: Cells, presets: Presets, mark: Mark) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     first: dict[str, str] = {}
     for column, text in cells.items():
@@ -66,7 +77,7 @@ def _stated(cells: Cells, presets: Presets, decimal_commas: bool) -> dict[str, A
             key, text = "method", "qlora"
         elif column == "input_lora_rank" and text == "0":
             key, text = "method", "full"
-        value = _value(key, column, text, presets, decimal_commas)
+        value = _value(key, column, text, presets, mark)
         if settings.setdefault(key, value) != value:
             other = first[key]
             raise BadInput(f"{other} is {cells[other]!r} but {column} is {cells[column]!r}. Make them agree.")
@@ -74,7 +85,7 @@ def _stated(cells: Cells, presets: Presets, decimal_commas: bool) -> dict[str, A
     return settings
 
 
-def _value(key: str, column: str, text: str, presets: Presets, decimal_commas: bool) -> Any:
+def _value(key: str, column: str, text: str, presets: Presets, mark: Mark) -> Any:
     field, word = fields_of(Trial)[key], folded(text)
     kind = kind_of(key)
     if key in SMALLEST and word == "max":
@@ -82,7 +93,7 @@ def _value(key: str, column: str, text: str, presets: Presets, decimal_commas: b
     if kind is bool:
         return switch(column, text)
     if kind is not str:
-        return number(column, text, decimal_commas=decimal_commas, whole=kind is int)
+        return number(column, text, mark, whole=kind is int)
     if key == "lora.targets":
         return "all-linear" if word == "alllinear" else re.findall(r"""[^\s,;|'"\[\]]+""", text.lower())
     if key == "attention" and word == "fa2":
@@ -95,20 +106,11 @@ def _value(key: str, column: str, text: str, presets: Presets, decimal_commas: b
     return spelt if spelt in names and text not in names else _literal(text)
 
 
-@functools.cache
-def kind_of(setting: str) -> type:
-    """The type of a setting's cells."""
-    annotation = fields_of(Trial)[setting].annotation
-    inner = [annotation, *get_args(annotation)]
-    inner += [getattr(each, "__origin__", None) for each in inner]  # Unwraps Annotated.
-    return next((kind for kind in (bool, int, float) if kind in inner), str)
-
-
 def _literal(text: str) -> str:
     return Verbatim(text) if "${" in text else text
 
 
 def _check_size(model: str, billions: str) -> None:
-    named, stated = size_of(model), readings_of(billions, decimal_commas=True)
+    named, stated = size_of(model), readings_of(billions, Mark.UNKNOWN)
     if named and stated and all(abs(value / named - 1) > _SIZE_TOLERANCE for value in stated):
         raise BadInput(f"the description names {model}, but input_param_b is {billions}. Make them agree.")

@@ -6,12 +6,13 @@ import itertools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.errors import BadInput
+from harness.plan.workloads.cells import Mark, mark_of
 
 MAX_BYTES = 128 * 2**20
 MAX_ROWS = 100_000
@@ -26,7 +27,7 @@ class Sheet:
     path: Path
     columns: list[str]
     rows: dict[int, Cells]  # By the line on which each starts.
-    decimal_commas: bool  # Whether it may come from a locale that writes 1.234,5.
+    mark: Mark
 
 
 @contextmanager
@@ -42,8 +43,8 @@ def folded(name: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def read_sheet(path: Path, known: Iterable[str]) -> Sheet:
-    """Columns among `known` get that spelling, and the others keep their own."""
+def read_sheet(path: Path, known: Mapping[str, type]) -> Sheet:
+    """`known` holds the type of each column that we read. Those get that spelling, and the others keep their own."""
     spelling = {folded(name): name for name in known}
     lines = io.StringIO(_text(path)).readlines()
     start, delimiter = _find_header(path, lines, spelling)
@@ -66,7 +67,9 @@ def read_sheet(path: Path, known: Iterable[str]) -> Sheet:
     if twice := [name for name, count in Counter(columns.values()).items() if count > 1]:
         raise BadInput(f"{path}, line {first}: there are two columns called {twice[0]}. Keep one.")
     rows = {line: {name: cells[index] for index, name in columns.items()} for line, cells in records}
-    return Sheet(path, list(columns.values()), rows, decimal_commas=delimiter != ",")
+    numeric = [name for name in columns.values() if known.get(name) in (int, float)]
+    numbers = {cells[name] for cells in rows.values() for name in numeric}
+    return Sheet(path, list(columns.values()), rows, mark_of(numbers, delimiter))
 
 
 def _text(path: Path) -> str:

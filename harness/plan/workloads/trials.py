@@ -20,7 +20,17 @@ Request = tuple[Trial, Dimension | None]
 MOST_NOTES = 40
 MOST_LINES_NAMED = 10
 _ABOUT_THE_MODEL = {"model", "description", "input_param_b"}  # With one of these, the default model is not meant.
-_WORTH_SAYING = ("model", "method", "seq_len", "batch_size", "precision", "checkpointing", "lora.rank", "lora.targets")
+_WORTH_SAYING = (
+    "model",
+    "method",
+    "seq_len",
+    "batch_size",
+    "precision",
+    "checkpointing",
+    "lora.rank",
+    "lora.targets",
+    "strategy",
+)
 
 
 def read_workloads(path: Path, presets: Presets, given: Collection[str]) -> dict[int, Workload]:
@@ -32,7 +42,7 @@ def read_workloads(path: Path, presets: Presets, given: Collection[str]) -> dict
     workloads = {}
     for line, cells in sheet.rows.items():
         with naming(path, line):
-            workload = workloads[line] = workload_of(cells, presets, decimal_commas=sheet.decimal_commas)
+            workload = workloads[line] = workload_of(cells, presets, sheet.mark)
             if cells.keys() & _ABOUT_THE_MODEL and "model" not in (*workload.settings, *given):
                 described = f"the description {cells['description']!r}" if cells.get("description") else "it"
                 raise BadInput(
@@ -67,7 +77,7 @@ def requests_of(
                 check_settings(request[0])
                 requests.append(request)
                 jobs.append((line, resolver.resolve(*request)))
-                for note in _assumptions(workload, request[0], overruled):
+                for note in assumptions(workload, request[0], overruled):
                     notes[note][line] = None
     try:
         check_models([job for _, job in jobs])
@@ -97,13 +107,13 @@ def _refuse_misspelt(sheet: Sheet) -> None:
             )
 
 
-def _assumptions(workload: Workload, trial: Trial, overruled: Collection[str]) -> list[str]:
+def assumptions(workload: Workload, trial: Trial, overruled: Collection[str] = ()) -> list[str]:
     notes = [note for key, note in workload.assumed.items() if key not in overruled]
     for key in (key for key in overruled if key in workload.settings):
         if (used := spell(attrgetter(key)(trial))) != spell(workload.settings[key]):
             notes.append(f"{key}={used} as the sweep sets it, in place of the table's value")
     for key in _WORTH_SAYING:
-        idle = key.startswith("lora.") and trial.method == "full"
+        idle = key.partition(".")[0] in trial.idle
         if key not in workload.settings and key not in overruled and not idle:
             notes.append(f"{key}={spell(attrgetter(key)(trial))}, since the table gives none")
     return notes

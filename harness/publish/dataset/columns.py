@@ -49,7 +49,9 @@ MEASURED = {
     "harness_estimate_gib": Column(float, "our estimate of the NVML peak, made without any row of this model"),
     "harness_error_pct": Column(float, "its signed error, in percent"),
     "least_capacity_gib": Column(
-        float, "the smallest card that would do: an estimate, held between the measured peaks of tensors and NVML"
+        float,
+        "the smallest card that would do: an estimate, held between the measured floor (tensors and the CUDA context) "
+        "and the NVML peak. Where `harness_estimate_gib` is empty it is that floor, and the job may need more",
     ),
     **_RECORD,
     **{f"previous_{name}": Column(REFERENCE[name].kind, f"`{name}` before we replaced it") for name in REPLACED},

@@ -5,9 +5,10 @@ from pathlib import Path
 from harness.errors import BadInput
 from harness.publish.dataset.card import MARK, MEASURED_NAME, OUT_OF_MEMORY_NAME, card
 from harness.publish.dataset.columns import MEASURED, OUT_OF_MEMORY
-from harness.publish.dataset.lines import measured_line, out_of_memory_line
+from harness.publish.dataset.lines import measured_line
 from harness.publish.dataset.measurements import held_out_estimates, sort_out
 from harness.publish.dataset.merge import merge, read_dataset
+from harness.publish.dataset.out_of_memory import merge_out_of_memory, read_beside
 from harness.publish.dataset.table import Table
 from harness.store.row import Row
 from harness.trial.presets import Presets
@@ -20,12 +21,14 @@ MOST_LISTED = 50
 def export_rows(rows: list[Row], out: Path, dataset: Path | None, presets: Presets) -> list[str]:
     """Write the data set, and say what changed."""
     sheet = read_dataset(dataset) if dataset else None
-    _check_destination(out, dataset)
+    beside = read_beside(dataset) if dataset else None
+    inputs = [each for each in (sheet, beside) if each]
+    _check_destination(out, [each.path for each in inputs])
     measured, ran_out, left_out = sort_out(rows)
     notes = [f"Left out: {', '.join(f'{n:,} row(s) {why}' for why, n in left_out.items())}."] if left_out else []
     if not measured:
         notes.insert(0, "No row is an unspoiled memory measurement on a GPU, so none becomes confirmed.")
-        if not ran_out and not (sheet and sheet.rows):
+        if not ran_out and not any(each.rows for each in inputs):
             raise BadInput(" ".join([*notes, "Nothing was written."]))
 
     estimates = held_out_estimates(measured, rows, presets)
@@ -33,23 +36,24 @@ def export_rows(rows: list[Row], out: Path, dataset: Path | None, presets: Prese
         notes.append(f"{unestimated:,} job(s) have no estimate: the card has no preset, or the model no trace.")
     ours = {each.id: measured_line(each, estimates.get(each.id), presets) for each in measured}
     merged = merge(sheet, measured, ours, presets)
+    unfit = merge_out_of_memory(beside, ran_out, rows, merged.lines, presets)
     tables = [
         Table.of(MEASURED_NAME, merged.lines, MEASURED, sheet.columns if sheet else ()),
-        Table.of(OUT_OF_MEMORY_NAME, [out_of_memory_line(each, presets) for each in ran_out], OUT_OF_MEMORY),
+        Table.of(OUT_OF_MEMORY_NAME, unfit.lines, OUT_OF_MEMORY, beside.columns if beside else ()),
     ]
     tables = [table for table in tables if table.lines]  # `datasets` cannot load an empty one.
     if untyped := [name for table in tables for name in table.untyped]:
         notes.append(f"Written as text, since some cell is not a plain number or switch: {', '.join(untyped)}.")
     _write(out, tables)
     written = " and ".join(f"{len(table.lines):,} row(s) to {out / table.name}.csv" for table in tables)
-    changes = _first_of(merged.changes) or ["No row changed."]
+    changes = _first_of(merged.changes + unfit.changes) or ["No row changed."]
     return [*changes, *_first_of(merged.unresolved), *notes, f"Wrote {written}, with Parquet and a card."]
 
 
-def _check_destination(out: Path, dataset: Path | None) -> None:
+def _check_destination(out: Path, inputs: list[Path]) -> None:
     present = [out / name for name in FILES if (out / name).is_file()]
-    if dataset and any(dataset.samefile(path) for path in present):
-        raise BadInput(f"--out {out} would write over {dataset}. Name another folder.")
+    if lost := [source for source in inputs if any(map(source.samefile, present))]:
+        raise BadInput(f"--out {out} would write over {lost[0]}. Name another folder.")
     if present and (out / CARD not in present or MARK.encode() not in (out / CARD).read_bytes()):
         raise BadInput(f"--out {out} holds a {present[0].name} that export did not write. Name another folder.")
 

@@ -1,7 +1,5 @@
 """A measurement as a line of the data set. Nothing private gets past here: no path, and no message of a failure."""
 
-import contextlib
-import functools
 from datetime import UTC
 from typing import Any
 
@@ -10,8 +8,8 @@ from harness.plan.workloads.columns import REFERENCE
 from harness.plan.workloads.sheet import Cells
 from harness.publish.dataset.columns import SETTINGS, VERSION_OF, cell, error_pct, gib
 from harness.publish.dataset.measurements import Measurement
+from harness.publish.names import public_names
 from harness.store.row import Row
-from harness.trial.job import BYTES, digest
 from harness.trial.presets import Presets
 from harness.trial.settings import flatten
 
@@ -46,10 +44,13 @@ def out_of_memory_line(measurement: Measurement, presets: Presets) -> Cells:
 
 
 def _estimated(row: Row, estimate: Estimate | None) -> Cells:
-    if not (estimate and estimate.peak_device_bytes and (peak := row.peak_device_bytes)):
-        return dict.fromkeys(("harness_estimate_gib", "harness_error_pct", "least_capacity_gib"), "")
+    peak = row.peak_device_bytes
+    assert peak
     outside_allocator = max(peak - (row.peak_reserved_bytes or peak), 0)
     floor = (row.peak_allocated_bytes or 0) + outside_allocator
+    if not (estimate and estimate.peak_device_bytes):
+        least = min(floor, peak) if row.peak_allocated_bytes else None
+        return {"harness_estimate_gib": "", "harness_error_pct": "", "least_capacity_gib": gib(least)}
     return {
         "harness_estimate_gib": gib(estimate.peak_device_bytes),
         "harness_error_pct": error_pct(estimate.peak_device_bytes, peak),
@@ -79,25 +80,8 @@ def _common(measurement: Measurement, presets: Presets) -> Cells:
 
 def _public_settings(row: Row, presets: Presets) -> dict[str, Any]:
     """Without those that had no effect."""
-    trial = row.trial
-    settings = flatten(trial.model_dump(exclude=trial.idle))
-    if not presets.model(trial.model) and not _came_from_the_hub(trial.model):
-        settings["model"] = f"local-{digest(row.architecture)[:8]}"
-    if trial.data != "synthetic":
-        settings["data"] = f"file-{(row.data_digest or '')[:8]}"
-        if trial.tokenizer not in ("auto", BYTES) and not _came_from_the_hub(trial.tokenizer):
-            settings["tokenizer"] = "local"
-    return settings
-
-
-@functools.cache
-def _came_from_the_hub(name: str) -> bool:
-    """A relative path can look just like a Hub id, so only the Hub's cache on this machine can tell."""
-    from huggingface_hub import try_to_load_from_cache
-
-    with contextlib.suppress(ValueError):
-        return any(isinstance(try_to_load_from_cache(name, file), str) for file in ("config.json", "tokenizer.json"))
-    return False
+    settings, names = flatten(row.trial.model_dump(exclude=row.trial.idle)), public_names(row, presets)
+    return {key: names.get(key, value) for key, value in settings.items()}
 
 
 def _description(row: Row, model: str) -> str:

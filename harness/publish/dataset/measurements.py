@@ -3,11 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 
 from harness.estimate.estimator import Estimate
 from harness.estimate.evidence import gather
 from harness.estimate.validation import predictions
-from harness.store.row import Row
+from harness.store.row import Row, Status
 from harness.trial.job import digest
 from harness.trial.presets import Presets
 
@@ -22,15 +23,25 @@ class Measurement:
 
 def sort_out(rows: Iterable[Row]) -> tuple[list[Measurement], list[Measurement], Counter[str]]:
     """What was measured and what ran out of memory, both oldest first, and why the other rows are left out."""
-    groups: dict[str, dict[object, list[Row]]] = {"ok": defaultdict(list), "oom": defaultdict(list)}
+    groups: dict[str, dict[str, list[Row]]] = {"ok": defaultdict(list), "oom": defaultdict(list)}
     left_out: Counter[str] = Counter()
     for row in sorted(rows, key=lambda row: (row.created, row.id)):
         if reason := _why_not(row):
             left_out[reason] += 1
         else:
-            groups[row.status][row.trial_id, row.environment.kind].append(row)
-    measured, ran_out = ([_together(digest(key), runs) for key, runs in each.items()] for each in groups.values())
+            groups[row.status][_id_of(row)].append(row)
+    measured, ran_out = ([_together(key, runs) for key, runs in each.items()] for each in groups.values())
     return measured, ran_out, left_out
+
+
+def last_ended(rows: Iterable[Row], status: Status) -> dict[str, datetime]:
+    """By measurement, when a run that may be published last ended with this status."""
+    telling = [row for row in rows if row.status == status and not _why_not(row)]
+    return {_id_of(row): row.created for row in sorted(telling, key=lambda row: row.created)}
+
+
+def _id_of(row: Row) -> str:
+    return digest((row.trial_id, row.environment.kind))
 
 
 def _why_not(row: Row) -> str | None:

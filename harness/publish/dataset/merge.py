@@ -1,17 +1,20 @@
 """Lays our measurements into an existing data set."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.errors import BadInput
 from harness.plan.sweep import trial_maker
-from harness.plan.workloads.cells import PLAIN_NUMBER, number, readings_of, switch
+from harness.plan.workloads.cells import PLAIN_NUMBER, Mark, number, readings_of, switch
+from harness.plan.workloads.columns import Column
 from harness.plan.workloads.rows import KNOWN_COLUMNS, workload_of
 from harness.plan.workloads.sheet import Cells, Sheet, folded, naming, read_sheet
+from harness.plan.workloads.trials import assumptions
 from harness.publish.dataset.columns import MEASURED, REPLACED, cell, error_pct
 from harness.publish.dataset.measurements import Measurement
+from harness.publish.names import public_cells
 from harness.trial.job import digest
 from harness.trial.presets import Presets
 from harness.trial.settings import Trial
@@ -20,6 +23,13 @@ TIERS_GIB = (8, 10, 12, 16, 24, 40, 48, 80)  # The reference's rows show all but
 _GUESSES = ("estimated", "unverified")
 _STATUSES = (*_GUESSES, "confirmed")
 _THEIRS = ("description", "input_param_b")  # These stay as they are in a row that we replace.
+_BEYOND_ANY_CARD_GIB = 1000
+
+
+@dataclass(frozen=True)
+class _Match:
+    found: list[Measurement]
+    assumed: list[str]
 
 
 @dataclass
@@ -30,44 +40,58 @@ class Merged:
 
 
 def read_dataset(path: Path) -> Sheet:
-    """With the numbers and switches of the columns that we know in one spelling."""
-    sheet = read_sheet(path, [*KNOWN_COLUMNS, *MEASURED])
-    if missing := [name for name in REPLACED[:2] if name not in sheet.columns]:
-        raise BadInput(f"{path} has no column {missing[0]}, so it is not a data set to merge into.")
-    typed = {name: MEASURED[name].kind for name in sheet.columns if name in MEASURED and MEASURED[name].kind is not str}
-    for line, cells in sheet.rows.items():
-        with naming(path, line):
-            cells |= {name: _tidy(name, cells[name], kind, sheet) for name, kind in typed.items() if cells[name]}
+    sheet = read_table(path, MEASURED, needed=REPLACED[:2])
+    for cells in sheet.rows.values():
         if (status := folded(cells["validation_status"])) in _STATUSES:
             cells["validation_status"] = status
     return sheet
 
 
-def _tidy(column: str, text: str, kind: type, sheet: Sheet) -> str:
+def read_table(path: Path, columns: Mapping[str, Column], needed: Sequence[str]) -> Sheet:
+    """With the numbers and switches of `columns` in one spelling."""
+    sheet = read_sheet(path, KNOWN_COLUMNS | {name: column.kind for name, column in columns.items()})
+    if missing := [name for name in needed if name not in sheet.columns]:
+        raise BadInput(f"{path} has no column {missing[0]}, so it is not a table to merge into.")
+    typed = {name: columns[name].kind for name in sheet.columns if name in columns and columns[name].kind is not str}
+    for line, cells in sheet.rows.items():
+        with naming(path, line):
+            cells |= {name: _tidy(name, cells[name], kind, sheet.mark) for name, kind in typed.items() if cells[name]}
+    return sheet
+
+
+def without_paths(sheet: Sheet, line: int, presets: Presets, changes: list[str]) -> Cells:
+    if public := public_cells(sheet.rows[line], sheet.path.parent, presets):
+        changes.append(f"Hid what may be a local path in {sheet.path.name}, line {line}: {', '.join(public)}")
+    return sheet.rows[line] | public
+
+
+def _tidy(column: str, text: str, kind: type, mark: Mark) -> str:
     """Other text, such as n/a, passes through."""
     if kind is bool:
         try:
             return cell(switch(column, text))
         except BadInput:
             return text
-    if kind is float and not sheet.decimal_commas and PLAIN_NUMBER.fullmatch(text):
+    if kind is float and mark in (Mark.POINT, Mark.LIKELY_POINT) and PLAIN_NUMBER.fullmatch(text):
         return text
     figure = text.removesuffix("%").rstrip() if column.endswith(("_pct", "_percentage")) else text
-    if not (readings := readings_of(figure, decimal_commas=sheet.decimal_commas)):
+    if not (readings := readings_of(figure, mark, whole=kind is int)):
         return text
+    if column.endswith(("_gb", "_gib", "_v2")) and readings[0] >= _BEYOND_ANY_CARD_GIB:
+        mark = Mark.UNKNOWN  # More likely than such a size is one cell typed with the other mark.
     whole = kind is int and any(value.is_integer() for value in readings)
-    return cell(number(column, figure, decimal_commas=sheet.decimal_commas, whole=whole))
+    return cell(number(column, figure, mark, whole=whole))
 
 
 def merge(sheet: Sheet | None, measured: list[Measurement], ours: dict[str, Cells], presets: Presets) -> Merged:
     """`ours` holds the line of each measurement."""
     merged = Merged()
-    rows = sheet.rows if sheet else {}
+    rows = {line: without_paths(sheet, line, presets, merged.changes) for line in sheet.rows} if sheet else {}
     matches = dict(_matches(sheet, measured, presets, merged.unresolved)) if sheet else {}
     replacing = {
-        line: max(found, key=lambda each: each.row.created).id
-        for line, found in matches.items()
-        if found and rows[line]["validation_status"] in _GUESSES
+        line: max(match.found, key=lambda each: each.row.created).id
+        for line, match in matches.items()
+        if match.found and rows[line]["validation_status"] in _GUESSES
     }
     placed = {*replacing.values(), *(cells.get("measurement_id") for cells in rows.values())}
 
@@ -82,13 +106,14 @@ def merge(sheet: Sheet | None, measured: list[Measurement], ours: dict[str, Cell
         if line in replacing:
             new = _overlaid(old, ours[replacing[line]]) | {f"previous_{name}": old.get(name, "") for name in REPLACED}
             was = f"{old['expected_peak_vram_gb'] or 'empty'}, {old['validation_status']}"
-            merged.changes.append(f"Replaced line {line}: {_summary(new)} (was {was})")
+            assumed = "".join(f"\n  Assumed {note}." for note in matches[line].assumed)
+            merged.changes.append(f"Replaced line {line}: {_summary(new)} (was {was}){assumed}")
         elif old.get("measurement_id") in ours:
             new = _overlaid(old, ours[old["measurement_id"]])
             if differing := [name for name, text in new.items() if text != old.get(name, "")]:
                 merged.changes.append(f"Updated line {line}: {_summary(new)} ({', '.join(differing)})")
         merged.lines.append(new)
-        for measurement in matches.get(line, ()):
+        for measurement in matches[line].found if line in matches else ():
             add(measurement.id, f" beside line {line}")
     for key in ours:
         add(key)
@@ -97,7 +122,7 @@ def merge(sheet: Sheet | None, measured: list[Measurement], ours: dict[str, Cell
 
 def _matches(
     sheet: Sheet, measured: list[Measurement], presets: Presets, unresolved: list[str]
-) -> Iterator[tuple[int, list[Measurement]]]:
+) -> Iterator[tuple[int, _Match]]:
     """For each line of someone else's, the measurements of the trial that `workloads=` makes of it."""
     by_job, request_of = defaultdict(list), trial_maker(presets)
     for measurement in measured:
@@ -108,7 +133,7 @@ def _matches(
         if (status := cells["validation_status"]) not in _STATUSES:
             unresolved.append(f"Line {line} is never replaced: its status {status!r} is not {' or '.join(_GUESSES)}.")
         try:
-            workload = workload_of(cells, presets, decimal_commas=sheet.decimal_commas)
+            workload = workload_of(cells, presets, sheet.mark)
             if lacking := [key for key in ("model", "seq_len") if key not in workload.settings]:
                 raise BadInput(f"it names no {lacking[0]} that we know.")
             trial, open_ended = request_of(workload.settings)
@@ -120,7 +145,8 @@ def _matches(
         found = [each for variant in variants for each in by_job.get(_job(variant, presets), ())]
         found = [each for each in found if workload.settings.get("gpu") in (None, each.row.environment.gpu)]
         # SDPA's math kernel keeps the whole attention matrix, so it cannot stand in for FA2.
-        yield line, [each for each in found if not (workload.says_fa2 and "math" in (each.row.attention_kernel or ""))]
+        found = [each for each in found if not (workload.says_fa2 and "math" in (each.row.attention_kernel or ""))]
+        yield line, _Match(found, assumptions(workload, trial) if found else [])
 
 
 def _job(trial: Trial, presets: Presets) -> str:

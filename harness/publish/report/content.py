@@ -11,8 +11,8 @@ from harness.publish.repeats import Repeats, repeats_in
 from harness.publish.report.estimates import Estimates, is_modelled, key_of
 from harness.publish.report.labels import labels_of
 from harness.publish.scaling import scaling_efficiencies
-from harness.publish.table import failure_cause
-from harness.store.row import Row
+from harness.publish.table import gib
+from harness.store.row import Failure, Row
 from harness.trial.presets import Presets
 from harness.trial.settings import spell
 
@@ -21,7 +21,7 @@ Json = dict[str, Any]
 
 def content(rows: Sequence[Row], estimates: Estimates, presets: Presets) -> Json:
     groups = repeats_in(rows)
-    labels = labels_of([group.latest for group in groups])
+    labels = labels_of([group.latest for group in groups], presets)
     values = {key: {label[key] for label in labels} - {None} for key in labels[0]}
     varying = [key for key, seen in values.items() if len(seen) > 1]
     scaling = {row.id: share for row, share in zip(rows, scaling_efficiencies(rows), strict=True)}
@@ -89,6 +89,12 @@ def _capacity(row: Row, presets: Presets) -> int | None:
     return target.capacity_bytes if target else None
 
 
+def _failure(status: str, failure: Failure) -> str:
+    """Without its message, which may name paths and hosts."""
+    asked = f": asked for {gib(failure.requested_bytes)} GiB" if failure.requested_bytes else ""
+    return f"{status} in {failure.phase}{asked}"
+
+
 def _run(row: Row) -> Json:
     samples = row.card_samples
     notes = [f"{flag.name} (spoils {' and '.join(flag.spoils)}): {flag.detail}" for flag in row.flags]
@@ -101,7 +107,7 @@ def _run(row: Row) -> Json:
         "mfu": row.mfu,
         "flags": " ".join(flag.name for flag in row.flags),
         "spoils": [figure for flag in row.flags for figure in flag.spoils],
-        "notes": notes + ([failure_cause(row)] if row.failure else []),
+        "notes": notes + ([_failure(row.status, row.failure)] if row.failure else []),
         "sizes": {
             "weights": row.weight_bytes and sum(row.weight_bytes.values()),
             "gradients": row.gradient_bytes,

@@ -4,19 +4,21 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from harness.publish.names import public_names
 from harness.store.row import Row
 from harness.trial.job import digest
-from harness.trial.settings import Trial, flatten, spell
+from harness.trial.presets import Presets
+from harness.trial.settings import flatten, spell
 
 Labels = dict[str, Any]
 _NOT_THE_JOB = {"trust_remote_code", "recipe", "tokenizer", "device", "gpu", "steps", "stop"}
 
 
-def labels_of(rows: Sequence[Row]) -> list[Labels]:
+def labels_of(rows: Sequence[Row], presets: Presets) -> list[Labels]:
     """The same keys for every row, with None where one does not apply."""
     libraries = sorted({name for row in rows for name in row.environment.libraries})
     labels = [
-        {"on": row.environment.device, **_settings(row.trial), "allocator": row.environment.allocator or "default"}
+        {"on": row.environment.device, **_settings(row, presets), "allocator": row.environment.allocator or "default"}
         | {name: row.environment.libraries.get(name, "none") for name in libraries}
         for row in rows
     ]
@@ -26,8 +28,10 @@ def labels_of(rows: Sequence[Row]) -> list[Labels]:
     return labels
 
 
-def _settings(trial: Trial) -> Labels:
+def _settings(row: Row, presets: Presets) -> Labels:
+    trial = row.trial
     settings = flatten(trial.model_dump(exclude=_NOT_THE_JOB))
+    settings |= {key: name for key, name in public_names(row, presets).items() if key in settings}
     # "auto" and the dtype that it stands for are one job.
     automatic = trial.autocast_to == (None if trial.precision == "fp32" else trial.precision)
     settings["autocast"] = "auto" if automatic else trial.autocast
