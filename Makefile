@@ -32,10 +32,11 @@ $(INSTALLED): pyproject.toml constraints.txt
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m 'not gpu' $(ARGS)
 
-# The oldest transformers that the package accepts, laid over the pinned one.
+# The oldest transformers that the package accepts, laid over the pinned one, whose pytest plugins it would break.
 test-floor: install
 	test -d .venv/$(FLOOR) || $(BIN)/pip install --quiet --no-warn-conflicts --target .venv/$(FLOOR) $(FLOOR)
-	PYTHONPATH='$(CURDIR)/.venv/$(FLOOR)' $(BIN)/python -m pytest --numprocesses 2 -m 'not gpu and not system' $(ARGS)
+	PYTHONPATH='$(CURDIR)/.venv/$(FLOOR)' PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/python -m pytest -p xdist --numprocesses 2 -m 'not gpu and not system' $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -16,7 +16,7 @@ import os, sys, time, contextlib, io
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 from harness.cli.main import main
 with contextlib.redirect_stdout(io.StringIO()):
-    main(["estimate", "model=tiny", "gpu=a100-80gb"])
+    main(["estimate", "model=tiny", "gpu=a100-80gb", f"seq_len={os.getpid() % 4096 + 2}"])  # New, so it imports.
     began = time.perf_counter()
     main(["estimate", *sys.argv[2:]])
 open(sys.argv[1], "w").write(str(time.perf_counter() - began))

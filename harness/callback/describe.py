@@ -51,7 +51,7 @@ def describe(trainer: Any, shapes: set[tuple[int, ...]], *, padded: bool) -> tup
         "grad_accum": args.gradient_accumulation_steps,
         "precision": _PRECISIONS.get(quantised[0].quant_state.dtype if quantised else held, "fp32"),
         "autocast": "bf16" if args.bf16 else "fp16" if args.fp16 else "none",
-        "checkpointing": base.is_gradient_checkpointing,
+        "checkpointing": any(getattr(module, "gradient_checkpointing", False) for module in base.modules()),
         "attention": attention if attention in choices_of(Trial.model_fields["attention"]) else "sdpa",
         "optimizer": _OPTIMIZERS.get(args.optim.value, "adamw"),
         "expandable_segments": args.device.type == "cuda" and expandable_by_default(),

@@ -43,33 +43,34 @@ def cached_footprint(job: Job, target: Target) -> Footprint | None:
 def footprint(job: Job, target: Target, cancel: Event | None = None) -> Footprint:
     if found := cached_footprint(job, target):
         return found
-    found = _roomy(job, target, cancel)
-    room = allocator_room_bytes(_capacity(job, target), several=job.trial.gpus > 1)
+    found, workspaces = _roomy(job, target, cancel), target.workspace_bytes
+    room = allocator_room_bytes(_capacity(job, target), several=job.trial.gpus > 1) - workspaces
     if target.is_gpu and room < found.reserved:
         trace = _trace(job, target, cancel)
         # Packing is chancy, so a job can run in a little less than its least, or fail in a little more.
-        if allocator := _replay(trace, job, target, room) if room > found.allocated else None:
+        if allocator := _replay(trace, job, room) if room > found.allocated else None:
             found = found.model_copy(update={"reserved": allocator.peak_reserved, "least": min(found.least, room)})
         else:
             least = max(found.least, room + 1)
             found = found.model_copy(update={"reserved": least, "least": least})
-    return cache.keep(_question(job, target), found)
+    totals = {name: getattr(found, name) + workspaces for name in ("allocated", "reserved", "least")}
+    return cache.keep(_question(job, target), found.model_copy(update=totals))
 
 
 def _roomy(job: Job, target: Target, cancel: Event | None) -> Footprint:
-    """The footprint on a device without limit, from which those on all cards follow."""
-    question = trace_key(job, target), job.trial.expandable_segments, target.workspace_bytes
+    """The footprint on a device without limit or workspaces, from which those on all cards follow."""
+    question = trace_key(job, target), job.trial.expandable_segments
     if found := cache.recall(Footprint, question):
         return found
     trace = _trace(job, target, cancel)
     parts = _parts_at_peak(trace)
     allocated = reserved = least = sum(parts.values())
-    if allocator := target.is_gpu and _replay(trace, job, target, math.inf):
+    if allocator := target.is_gpu and _replay(trace, job, math.inf):
         allocated, reserved = allocator.peak_allocated, allocator.peak_reserved
         too_little, least = allocated, reserved
         while least > too_little * (1 + RESOLUTION):
             middle = (too_little + least) // 2
-            too_little, least = (too_little, middle) if _replay(trace, job, target, middle) else (middle, least)
+            too_little, least = (too_little, middle) if _replay(trace, job, middle) else (middle, least)
     found = Footprint(
         allocated=allocated, reserved=reserved, least=least, managed=trace.managed_bytes, parts=parts, work=trace.work
     )
@@ -136,15 +137,13 @@ def _parts_at_peak(trace: Trace) -> dict[Part, int]:
     return dict(parts)
 
 
-def _replay(trace: Trace, job: Job, target: Target, room: float) -> Allocator | None:
+def _replay(trace: Trace, job: Job, room: float) -> Allocator | None:
     """The allocator after loading and two steps, or None if they do not fit into `room`."""
     allocator = Allocator(room, expandable=job.trial.expandable_segments)
     try:
         allocator.play(trace.load, trace.sizes)
         allocator.empty_cache()
         allocator.reset_peaks()
-        for handle in (-1, -2):  # The main thread's, and autograd's.
-            allocator.take(handle, target.workspace_bytes)
         allocator.play([*trace.step, *trace.later_step()], trace.sizes)
     except OutOfMemory:
         return None

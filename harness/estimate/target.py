@@ -36,8 +36,9 @@ class Target:
 
     @property
     def workspace_bytes(self) -> int:
-        """What cuBLAS takes from the allocator for each handle (ATen/cuda/CublasHandlePool.cpp)."""
-        return 32 * MIB if self.card.capability >= 9 else 8 * MIB + 128 * 1024
+        """What cuBLAS takes from the allocator for the main thread and for autograd's (CublasHandlePool.cpp)."""
+        each = 32 * MIB if self.card.capability >= 9 else 8 * MIB + 128 * 1024
+        return 2 * each if self.is_gpu else 0
 
     def lacks(self, trial: Trial) -> str | None:
         """The setting that this card cannot run, if there is one."""

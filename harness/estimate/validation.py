@@ -46,11 +46,14 @@ class HeldOut:
 
 
 def predictions(evidence: list[Observation], tested: list[Observation]) -> Iterator[tuple[Observation, Estimate, bool]]:
-    prepare((seen.job, seen.target) for seen in tested)
-    held_out = HeldOut(evidence)
-    for seen in tested:
+    """For each of `tested` that can be traced: its estimate, and whether that is in-sample."""
+    keys = [(seen.row.trial_id if seen.row else seen.job.identity, seen.target.name) for seen in tested]
+    distinct, held_out, found = dict(zip(keys, tested, strict=True)), HeldOut(evidence), {}
+    prepare((seen.job, seen.target) for seen in distinct.values())
+    for key, seen in distinct.items():
         with contextlib.suppress(Untraceable):
-            yield seen, *held_out.predict(seen)
+            found[key] = held_out.predict(seen)
+    return ((seen, *found[key]) for key, seen in zip(keys, tested, strict=True) if key in found)
 
 
 def scores(predicted: Sequence[tuple[Observation, Estimate, bool]]) -> list[Score]:

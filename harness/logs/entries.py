@@ -1,12 +1,15 @@
 """Reads Trainer's log entries. A printed dictionary and an entry of trainer_state.json are both flat objects."""
 
-from collections.abc import Callable
+import re
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import repeat
 from math import nan
-from operator import itemgetter
 
-from harness.logs.table import Table
+import numpy as np
+
+from harness.logs.table import Array, Table
 from harness.logs.text import Piece
 
 STEP, EVALUATION, SUMMARY = range(3)
@@ -20,12 +23,13 @@ CALLBACK_COLUMNS = (
     "step",
     "epoch",
 )
-_OBJECT = r"""(?:(?=['"])([^{}\n]*+)|[\r\n]([^{}]*+))\}"""
+_OBJECT = re.compile(rb"""\{((?=['"])[^{}\n]*+|[\r\n][^{}]*+)\}""")
 _PUNCTUATION = bytes.maketrans(b"'\":,", b"    ")
+_DIGITS = b"0123456789"
 _NUMERALS = frozenset(b"0123456789-")
 
 # For each row that an entry gives: its table, the cells after the line number, and which words fill the rest.
-_Layout = list[tuple[str, tuple[int, ...], Callable[[list[bytes]], tuple[bytes, ...]]]]
+_Layout = list[tuple[str, tuple[int, ...], list[int]]]
 
 
 @dataclass
@@ -36,20 +40,41 @@ class Entries:
 
 
 def collect(piece: Piece, entries: Entries) -> None:
-    cells = {name: table.cells for name, table in vars(entries).items()}
-    keys: list[bytes] = []
-    layout: _Layout = []
-    for line, match in piece.find("{", _OBJECT):
-        words = (match[1] or match[2] or "").encode().translate(_PUNCTUATION).split()
-        if words[::2] != keys:  # Nearly every entry has the keys of the one before.
-            layout = _layout(tuple(b"" if word[0] in _NUMERALS else word for word in words))
-            keys = words[::2]
-        words.append(b"nan")
-        for table, kind, pick in layout:
-            try:
-                cells[table].fromlist([line, *kind, *map(float, pick(words))])
-            except ValueError:
-                cells[table].fromlist([line, *kind, *map(_number, pick(words))])
+    """Entries that differ only in their digits are read together, a column at a time."""
+    parts = _OBJECT.split(piece.text.encode())  # What lies between objects, and their bodies, in turn.
+    lines = piece.first_line + np.cumsum(list(map(bytes.count, parts, repeat(b"\n"))))[::2]
+    bodies, groups = parts[1::2], defaultdict(list)
+    for index, body in enumerate(bodies):
+        groups[body.translate(None, _DIGITS)].append(index)
+    blocks: dict[str, list[Array]] = defaultdict(list)
+    waiting = list(groups.values())
+    while waiting:
+        members = waiting.pop()
+        first, words = _words(bodies[members[0]]), _words(b" ".join(map(bodies.__getitem__, members)))
+        if len(words) != len(first) * len(members):  # One has no digits where another has nothing else.
+            waiting += [[member] for member in members]
+            continue
+        for table, kind, places in _layout(tuple(b"" if word[0] in _NUMERALS else word for word in first)):
+            block = np.full((len(members), 2 + len(kind) + len(places)), nan)
+            block[:, 0], block[:, 1], block[:, 2 : 2 + len(kind)] = members, lines[members], kind
+            for column, place in enumerate(places, 2 + len(kind)):
+                if place < len(first):
+                    block[:, column] = _numbers(words[place :: len(first)])
+            blocks[table].append(block)
+    for table, found in blocks.items():
+        rows = np.concatenate(found)
+        getattr(entries, table).cells.frombytes(rows[np.argsort(rows[:, 0]), 1:].tobytes())
+
+
+def _words(text: bytes) -> list[bytes]:
+    return text.translate(_PUNCTUATION).split()
+
+
+def _numbers(words: list[bytes]) -> list[float]:
+    try:
+        return list(map(float, words))
+    except ValueError:
+        return list(map(_number, words))
 
 
 @lru_cache(maxsize=64)
@@ -57,8 +82,8 @@ def _layout(words: tuple[bytes, ...]) -> _Layout:
     # A value is the word after its key, so one with spaces in it cannot put the later keys out of step.
     at = {word.decode(): index + 1 for index, word in enumerate(words) if word}
 
-    def pick(*keys: str) -> Callable[[list[bytes]], tuple[bytes, ...]]:
-        return itemgetter(*(at.get(key, -1) for key in keys))
+    def pick(*keys: str) -> list[int]:
+        return [at.get(key, len(words)) for key in keys]
 
     layout: _Layout = [("measured", (), pick(*CALLBACK_COLUMNS))] if "timed_steps" in at else []
     counts = ("num_input_tokens_seen", "num_tokens")

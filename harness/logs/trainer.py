@@ -83,9 +83,9 @@ def _between_entries(rows: Array, settings: Settings) -> Stretch | None:
     lines, runtime = rows["line"][timed], rows["runtime"][timed]
     if not count or len(lines) < 2 or runtime[0] == runtime[-1]:
         return None
-    tokens, steps = np.diff(rows[count][timed]), np.diff(rows["step"][timed])
+    tokens = np.diff(rows[count][timed])
     evaluating = np.diff(np.cumsum(_evaluation_seconds(rows))[timed])
-    seconds = np.diff(runtime) - evaluating
+    seconds, runtime = np.diff(runtime) - evaluating, runtime[-1]
     saves = follows(rows, settings.facts.lines("save"))
     saving = np.diff(np.cumsum(saves)[timed]) > 0
     if every := settings.get("save_steps"):  # Trainer logs a step first, and saves it afterwards.
@@ -102,11 +102,12 @@ def _between_entries(rows: Array, settings: Settings) -> Stretch | None:
         stretch.working += f", less {evaluating[used].sum():,.6g} s of evaluation"
     if saving[used].any():
         settings.facts.note("A checkpoint may have been saved between every two entries, and that time is counted.")
+    steps = np.diff(rows["step"][timed])
     stretch.steps = float(steps[used].sum()) if (steps > 0).all() else _even_steps(rows, count, stretch, settings)
     stretch.padding_counted = _padding(count, settings.facts)
     if count == "real" and (padded := np.diff(rows["seen"][timed])[used].sum()) > 1.002 * stretch.tokens:
         stretch.padded_tokens_per_s = float(padded / stretch.seconds)
-    _check_digits(stretch, used, runtime[-1], rows[count][timed][-1] if count == "real" else None, settings.facts)
+    _check_digits(stretch, used, runtime, rows[count][timed][-1] if count == "real" else None, settings.facts)
     _add_printed(stretch, rows)
     return stretch
 

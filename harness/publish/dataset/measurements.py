@@ -71,14 +71,9 @@ def held_out_estimates(measured: Sequence[Measurement], rows: list[Row], presets
     observed = {seen.row.id: seen for seen in evidence if seen.row}
     # A model's own code is never run for a stored row.
     wanted = {m.id: observed[m.row.id] for m in measured if m.row.id in observed and not m.row.trial.trust_remote_code}
-    jobs = {key: (seen.row and seen.row.trial_id, seen.target.name) for key, seen in wanted.items()}
     # Where a card has rows of one model alone, HeldOut would fall back on those very rows.
     first = {seen.target.name: seen.job.architecture for seen in evidence}
     varied = {seen.target.name for seen in evidence if seen.job.architecture != first[seen.target.name]}
     evidence = [seen for seen in evidence if seen.target.name in varied]
-    tested = list({jobs[key]: seen for key, seen in wanted.items()}.values())
-    found = {
-        (seen.row and seen.row.trial_id, seen.target.name): estimate
-        for seen, estimate, _ in predictions(evidence, tested)
-    }
-    return {key: found[job] for key, job in jobs.items() if job in found}
+    found = {id(seen): estimate for seen, estimate, _ in predictions(evidence, list(wanted.values()))}
+    return {key: found[id(seen)] for key, seen in wanted.items() if id(seen) in found}
