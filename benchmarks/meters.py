@@ -23,7 +23,7 @@ from harness.workload.batches import batches
 from harness.workload.step import Training, build
 
 CPU = torch.device("cpu")
-STEPS = 30
+STEPS = 20
 JOB = Resolver(Presets()).resolve(Trial(model="tiny", device="cpu", precision="fp32", seq_len=512, steps=STEPS))
 
 

@@ -14,6 +14,7 @@ from harness.files import SHIPPED
 from harness.secrets import redact
 from harness.store.folder import read_rows
 
+GPU_TESTS = SHIPPED / "tests" / "test_gpu.py"
 LIMIT_S = 460  # With the archive, under eight minutes.
 TESTS_S = 170
 VALIDATE_S = 60
@@ -31,8 +32,8 @@ def gpu_check(archive: Path, overrides: list[str], limit_s: float = LIMIT_S) -> 
 
         try:
             passed = [part("harness", "doctor")]
-            if (SHIPPED / "tests").is_dir():
-                passed += [part("pytest", "-m", "gpu", "-p", "no:cacheprovider", SHIPPED / "tests", most_s=TESTS_S)]
+            if GPU_TESTS.exists():
+                passed += [part("pytest", "-p", "no:cacheprovider", GPU_TESTS, most_s=TESTS_S)]
             budget_s = max(deadline - time.monotonic() - VALIDATE_S, 1)
             part("harness", "+sweep=gpu_check", f"results_dir={rows}", f"budget_s={budget_s}", *overrides)
             statuses = {row.status for row in read_rows(rows)}  # The sweep may well outlast its budget.

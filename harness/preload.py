@@ -7,6 +7,7 @@ from harness.process import WORKER_ENVIRONMENT
 
 os.environ.update(WORKER_ENVIRONMENT)
 
+import scipy.special  # noqa: F401
 import torch
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.models.llama import modeling_llama  # noqa: F401  With it, most of what any model imports.

@@ -39,7 +39,7 @@ class Rule:
     @classmethod
     def of(cls, trial: Trial) -> Self:
         # A card slows down as it heats, so its run lasts a while even when it is steady at once.
-        max_steps, min_s, max_s = (30, 0.0, 20.0) if trial.device == "cpu" else (2000, 10.0, 60.0)
+        max_steps, min_s, max_s = (20, 0.0, 20.0) if trial.device == "cpu" else (2000, 10.0, 60.0)
         stop = trial.stop
         if stop.min_s is not None:
             min_s, max_steps = stop.min_s, 100_000

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import stdtrit
 
 
 def relative_margin(step_s: Sequence[float], tokens: Sequence[int] = ()) -> float | None:
@@ -11,6 +10,8 @@ def relative_margin(step_s: Sequence[float], tokens: Sequence[int] = ()) -> floa
 
     The steps are taken as an AR(1) series, and count only as many as the independent steps that they are worth.
     """
+    from scipy.special import stdtrit  # A quarter of a second, which most estimates can do without.
+
     n = len(step_s)
     if n < 3:
         return None

@@ -56,7 +56,7 @@ class Stop(Settings):
 
     within: float = Field(0.01, gt=0, lt=1, description="stop when the rate's 95% interval is this narrow")
     min_steps: Whole = Field(5, ge=3, le=100_000, description="least number of measured steps")
-    max_steps: Whole | None = Field(None, ge=3, le=100_000, description="greatest number: 2000 on a GPU, 30 on a CPU")
+    max_steps: Whole | None = Field(None, ge=3, le=100_000, description="greatest number: 2000 on a GPU, 20 on a CPU")
     min_s: float | None = Field(None, ge=0, description="least measured time: 10 on a GPU, 0 on a CPU")
     max_s: float | None = Field(None, gt=0, description="greatest measured time: 60 on a GPU, 20 on a CPU")
 
