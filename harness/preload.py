@@ -18,6 +18,10 @@ import harness.workload.anatomy  # noqa: F401
 
 if not torch.backends.cuda.is_built():
     import bitsandbytes  # noqa: F401
+elif "MIG-" not in os.environ.get("CUDA_VISIBLE_DEVICES", ""):
+    # Nine tenths of the time that importing bitsandbytes takes. It asks whether CUDA is available, which NVML answers,
+    # except for a MIG slice.
+    import torch._inductor.compile_fx
 
 # PEFT asks for this table, and building it takes longer than the rest of a tiny model.
 get_checkpoint_conversion_mapping("llama")

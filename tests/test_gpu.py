@@ -9,7 +9,7 @@ import torch
 from harness import MeasureCallback
 from harness.estimate.allocator import Allocator
 from harness.measure.clock import Clock
-from harness.process import ask
+from harness.process import ask, start_method
 from harness.store.folder import read_rows
 from tests.helpers import job_of
 from tests.test_allocator import perform
@@ -38,6 +38,7 @@ def test_rows_hold_every_gpu_figure(cli):
         assert row["attention_kernel"] in ("sdpa_flash", "sdpa_cudnn")
         assert 20 < row["energy_j"] / sum(row["step_s"]) < 1.2 * row["environment"]["power_limit_w"]
         assert 0 < row["mfu"] < 1
+    assert start_method() == "fork", "something that the fork server imports has started CUDA"
 
 
 def test_out_of_memory_is_a_result(cli):

@@ -81,7 +81,7 @@ def test_which_rows_answer_a_trial():
 
 
 def test_out_of_memory_is_a_result(cli, tmp_path):
-    (row,) = cli(*faulty(tmp_path, "input_ids.new_empty(2**55)")).json
+    (row,) = cli(*faulty(tmp_path, "input_ids.new_empty(2**55)"), "skip_hopeless=false").json
     assert (row["status"], row["failure"]["phase"], row["failure"]["requested_bytes"]) == ("oom", "forward", 2**58)
     assert row["tokens_per_s"] is row["peak_allocated_bytes"] is None
 
