@@ -49,7 +49,8 @@ def footprint(job: Job, target: Target, cancel: Event | None = None) -> Footprin
         trace = _trace(job, target, cancel)
         # Packing is chancy, so a job can run in a little less than its least, or fail in a little more.
         if allocator := _replay(trace, job, room) if room > found.allocated else None:
-            found = found.model_copy(update={"reserved": allocator.peak_reserved, "least": min(found.least, room)})
+            reserved = allocator.peak_reserved
+            found = found.model_copy(update={"reserved": reserved, "least": min(found.least, reserved)})
         else:
             least = max(found.least, room + 1)
             found = found.model_copy(update={"reserved": least, "least": least})
